@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Sharding tests need several devices. On a CPU, jaxfill uses one unless it is given a mesh.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Third-party configs, prompt sets and reference Jacobians, which the repository does not carry."""
+    if "JAXFILL_TEST_DATA" not in os.environ:
+        pytest.skip("JAXFILL_TEST_DATA is not set")
+    return Path(os.environ["JAXFILL_TEST_DATA"])
