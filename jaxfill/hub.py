@@ -6,6 +6,7 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike, read_json, replacing
@@ -60,12 +61,9 @@ def model_folder(name: PathLike, *, weights: bool = True) -> Path:
 
 def list_files(repo: str, repo_type: str = "model") -> list[str]:
     """Returns the paths in a hub repository. Offline, it returns those that are cached, if any are."""
-    import huggingface_hub
-
     try:
         with _explained(repo):
-            info = huggingface_hub.repo_info(repo, repo_type=repo_type, timeout=_TIMEOUT_SECONDS)
-            return sorted(file.rfilename for file in info.siblings or [])
+            return _offered_files(repo, repo_type, None)
     except HubUnreachableError:
         cached = _cached_files(repo, repo_type)
         if not cached:
@@ -125,11 +123,18 @@ def _is_repo_id(repo: str) -> bool:
     return True
 
 
+def _offered_files(repo: str, repo_type: str, revision: str | None) -> list[str]:
+    from huggingface_hub import HfApi
+
+    # Unlike `list_repo_files`, this takes a timeout, so a firewall that drops packets cannot hang it.
+    info: Any = HfApi().repo_info(repo, repo_type=repo_type, revision=revision, timeout=_TIMEOUT_SECONDS)
+    return sorted(file.rfilename for file in info.siblings or [])
+
+
 def _download_snapshot(repo: str, revision: str | None, weights: bool) -> Path:
     import huggingface_hub
 
-    info = huggingface_hub.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
-    offered = {file.rfilename for file in info.siblings or []}
+    offered = set(_offered_files(repo, "model", revision))
     if _CONFIG not in offered:
         raise JaxfillError(f"{repo} has no config.json, so it is not a model in Hugging Face's format.")
     if weights and not offered & {_WEIGHTS, _WEIGHTS_INDEX}:
