@@ -57,7 +57,7 @@ def render_chat(
 def _checked_turns(messages: str | Sequence[Message]) -> list[Message]:
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
-    if not isinstance(messages, Sequence) or not messages:
+    if isinstance(messages, Mapping) or not messages:
         raise JaxfillError(
             "A chat is a string or a non-empty list of {'role': ..., 'content': ...} messages."
         )
