@@ -11,6 +11,7 @@ from jaxfill.quant.weights import (
     dequantize,
     granule,
     partition_specs,
+    pick,
     quantize_int4,
     shape_of,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "grouped_matmul",
     "matmul",
     "partition_specs",
+    "pick",
     "quantize_int4",
     "shape_of",
     "use_kernel",

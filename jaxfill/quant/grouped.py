@@ -17,7 +17,8 @@ from jax.typing import ArrayLike
 
 from jaxfill.errors import JaxfillError
 from jaxfill.quant.grouped_xla import grouped_matmul_xla
-from jaxfill.quant.weights import Weight, shape_of
+from jaxfill.quant.tiling import kernel_takes
+from jaxfill.quant.weights import KernelInt4, Weight, shape_of
 
 
 def grouped_matmul(x: jax.Array, weight: Weight, group_sizes: ArrayLike, first_group: ArrayLike) -> jax.Array:
@@ -43,9 +44,26 @@ def grouped_matmul(x: jax.Array, weight: Weight, group_sizes: ArrayLike, first_g
 
 
 def _compute(
-    x: jax.Array, group_sizes: jax.Array, first_group: jax.Array, *leaves: Any, tree: Any, transposed: bool
+    x: jax.Array,
+    sizes: jax.Array,
+    first: jax.Array,
+    *leaves: Any,
+    tree: Any,
+    transposed: bool,
+    platform: str | None,
 ) -> jax.Array:
-    return grouped_matmul_xla(x, tree.unflatten(leaves), group_sizes, first_group, transposed=transposed)
+    weight = tree.unflatten(leaves)
+    # Sharding may have cut a weight in the kernel's layout to a shape that the kernel cannot take.
+    if (
+        platform == "cuda"
+        and isinstance(weight, KernelInt4)
+        and kernel_takes(weight)
+        and x.dtype == jnp.bfloat16
+    ):
+        from jaxfill.quant.grouped_hopper import grouped_matmul_hopper
+
+        return grouped_matmul_hopper(x, weight, sizes, first, transposed=transposed)
+    return grouped_matmul_xla(x, weight, sizes, first, transposed=transposed, cpu=platform == "cpu")
 
 
 def _result_type(
@@ -92,7 +110,9 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
 _grouped_p = Primitive("grouped_matmul")
 _grouped_p.def_impl(jax.jit(_grouped_p.bind, static_argnames=("tree", "transposed")))
 _grouped_p.def_abstract_eval(_result_type)
-mlir.register_lowering(_grouped_p, mlir.lower_fun(_compute, multiple_results=False))
+for _platform in (None, "cpu", "cuda"):
+    _lowering = mlir.lower_fun(functools.partial(_compute, platform=_platform), multiple_results=False)
+    mlir.register_lowering(_grouped_p, _lowering, platform=_platform)
 ad.primitive_jvps[_grouped_p] = _jvp
 ad.primitive_transposes[_grouped_p] = _transpose
 batching.primitive_batchers[_grouped_p] = _batch

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxfill.errors import JaxfillError
 
 NIBBLES_PER_WORD = 8
-_NIBBLE_SHIFTS = 4 * np.arange(NIBBLES_PER_WORD, dtype=np.int32)
+_NIBBLES = np.arange(NIBBLES_PER_WORD, dtype=np.int32)
 _NIBBLE_OFFSET = 8
 
 
@@ -71,11 +71,35 @@ def partition_specs(weight: Weight, spec: PartitionSpec) -> Any:
     return jax.tree.map(lambda _: spec, weight)
 
 
+def pick(stack: Any, index: ArrayLike) -> Any:
+    """Entry `index` of every array in a tree of weights, for use in a loop over layers or experts.
+
+    To slice bfloat16 or FP8, XLA on a CPU first widens the whole stack. This slices their bits
+    instead, so no gradient flows back to the stack.
+    """
+
+    def slice_entry(array: jax.Array, index: ArrayLike) -> jax.Array:
+        return lax.dynamic_index_in_dim(array, index, keepdims=False)
+
+    def slice_bits(array: jax.Array, index: jax.Array) -> jax.Array:
+        # Tied to the index, the cast stays in the loop and fuses with the slice rather than copy the stack.
+        array, index = lax.optimization_barrier((array, index))
+        bits = lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}"))
+        return lax.bitcast_convert_type(slice_entry(bits, index), array.dtype)
+
+    def pick_leaf(array: jax.Array) -> jax.Array:
+        if array.dtype in (jnp.bfloat16, jnp.float8_e4m3fn):
+            return lax.platform_dependent(array, index, cpu=slice_bits, default=slice_entry)
+        return slice_entry(array, index)
+
+    return jax.tree.map(pick_leaf, stack)
+
+
 def dequantize(weight: Weight, dtype: DTypeLike) -> jax.Array:
     """Each stored number times its scale in float32, rounded once to `dtype`. A plain array is cast."""
     if isinstance(weight, Int4):
-        nibbles = (jnp.asarray(weight.packed)[..., None] >> _NIBBLE_SHIFTS) & 0xF
-        product = _scale_groups(nibbles - _NIBBLE_OFFSET, weight.scales).reshape(shape_of(weight))
+        integers = unpack(jnp.asarray(weight.packed)[..., None], _NIBBLES)
+        product = _scale_groups(integers, weight.scales).reshape(shape_of(weight))
     elif isinstance(weight, KernelInt4):
         product = _scale_groups(weight.values, weight.scales.mT).reshape(shape_of(weight))
     elif isinstance(weight, Fp8):
@@ -86,6 +110,11 @@ def dequantize(weight: Weight, dtype: DTypeLike) -> jax.Array:
     else:
         product = weight
     return jnp.asarray(product, dtype)
+
+
+def unpack(words: jax.Array, nibble: ArrayLike) -> jax.Array:
+    """The signed integer in the given nibble of each word of `Int4.packed`."""
+    return ((words >> 4 * nibble) & 0xF) - _NIBBLE_OFFSET
 
 
 def _scale_groups(integers: jax.Array, scales: jax.Array) -> jax.Array:
@@ -103,11 +132,11 @@ def quantize_int4(array: jax.Array, group_size: int = 32) -> Int4:
         )
     groups = jnp.asarray(array, jnp.float32).reshape(*leading, -1, group_size)
     peaks = jnp.max(jnp.abs(groups), axis=-1)
-    scales = _round_to(_divide(peaks, jnp.float32(7.5), array.dtype), jnp.bfloat16)
+    scales = round_to(_divide(peaks, jnp.float32(7.5), array.dtype), jnp.bfloat16)
     scales = jnp.where(scales == 0, float(jnp.finfo(jnp.bfloat16).eps), scales)
     integers = jnp.clip(jnp.round(_divide(groups, scales[..., None], array.dtype)), -8, 7).astype(jnp.int32)
     nibbles = (integers + _NIBBLE_OFFSET).reshape(*leading, -1, NIBBLES_PER_WORD)
-    packed = jnp.sum(nibbles << _NIBBLE_SHIFTS, axis=-1, dtype=jnp.int32)
+    packed = jnp.sum(nibbles << 4 * _NIBBLES, axis=-1, dtype=jnp.int32)
     return Int4(packed, scales.astype(jnp.bfloat16), group_size)
 
 
@@ -115,9 +144,9 @@ def _divide(numerator: jax.Array, denominator: jax.Array, dtype: DTypeLike) -> j
     """The quotient that torch computes in `dtype`."""
     # Without the barrier XLA multiplies by a reciprocal, which sends some ties the other way.
     denominator = lax.optimization_barrier(jnp.broadcast_to(denominator, numerator.shape))
-    return _round_to(numerator / denominator, dtype)
+    return round_to(numerator / denominator, dtype)
 
 
-def _round_to(array: jax.Array, dtype: DTypeLike) -> jax.Array:
+def round_to(array: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounds float32 numbers to the precision of `dtype`. XLA may drop a cast there and back."""
     return lax.reduce_precision(array, exponent_bits=8, mantissa_bits=jnp.finfo(dtype).nmant)

@@ -1,6 +1,5 @@
 """Random weights of each format beside their exact values, built in numpy without the code under test."""
 
-import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -35,9 +34,12 @@ def random_fp8(shape, block=(16, 32)):
 def random_weight(name, shape):
     if name == "fp8":
         return random_fp8(shape)
-    if name in ("int4", "kernel"):
+    if name == "int4":
+        return random_int4(shape)
+    if name == "kernel":
         weight, exact = random_int4(shape)
-        return jax.jit(quant.for_device, static_argnames="kernel")(weight, kernel=name == "kernel"), exact
+        integers = np.rint(exact / np.repeat(np.asarray(weight.scales, np.float32), 32, axis=-1))
+        return quant.KernelInt4(jnp.asarray(integers.astype(ml_dtypes.int4)), weight.scales.mT, 32), exact
     weight = (0.1 * normal(*shape)).astype(jnp.dtype(name))
     return jnp.asarray(weight), weight.astype(np.float32)
 
