@@ -156,11 +156,12 @@ def _download_snapshot(repo: str, revision: str | None, weights: bool) -> Path:
     with contextlib.suppress(OSError):  # Without the mark, the next call only asks the hub again.
         _check_mark(folder).write_text("\n".join(sorted(offered & set(_SMALL_FILES))))
     if weights:
-        fetch(_weight_files(folder), folder.name)  # The commit, in case the branch has just moved.
+        fetch(weight_files(folder), folder.name)  # The commit, in case the branch has just moved.
     return folder
 
 
-def _weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path) -> list[str]:
+    """The names of a model folder's safetensors files. An index cannot point outside the folder."""
     index = folder / _WEIGHTS_INDEX
     if not index.is_file():
         return [_WEIGHTS]
@@ -182,7 +183,7 @@ def _cached_snapshot(repo: str, revision: str | None, weights: bool) -> Path | N
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = _weight_files(folder) if weights else []
+    needed = weight_files(folder) if weights else []
     return folder if all((folder / name).is_file() for name in needed) else None
 
 

@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -18,3 +19,21 @@ def reference_data():
     if "JAXFILL_TEST_DATA" not in os.environ:
         pytest.skip("JAXFILL_TEST_DATA is not set")
     return Path(os.environ["JAXFILL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """`tiny_folder(family)` is the folder of a small random checkpoint. Do not change it."""
+    from tests import tiny
+
+    return functools.cache(
+        lambda family: tiny.write_checkpoint(tmp_path_factory.mktemp(family), tiny.CONFIGS[family])
+    )
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    """`tiny_model(family, **options)` is that checkpoint, loaded."""
+    import jaxfill
+
+    return functools.cache(lambda family, **options: jaxfill.load(tiny_folder(family), **options))

@@ -1,0 +1,1 @@
+"""One decoder for every family, with its cache, taps, edits, sharding and generation."""

@@ -1,0 +1,52 @@
+"""Weights before they reach a device: modules whose leaves are read only when, and where, they are sliced."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxfill.models.block import Block
+from jaxfill.models.config import ModelConfig
+from jaxfill.models.layers import Embedding, Unembedding
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Stands in for an array, as a memory map does."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    read: Callable[[tuple[slice, ...]], np.ndarray]  # Gets one slice per axis.
+
+    def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
+        return self.read((*index, *[slice(None)] * (len(self.shape) - len(index))))
+
+
+def stacked(parts: Sequence[Any]) -> Deferred:
+    """`np.stack(parts)`, deferred."""
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        pieces = [np.asarray(part[index[1:]]) for part in parts[index[0]]]
+        return pieces[0][None] if len(pieces) == 1 else np.stack(pieces)
+
+    return Deferred((len(parts), *parts[0].shape), parts[0].dtype, read)
+
+
+def selected(source: Any, rows: Sequence[int]) -> Deferred:
+    """`source[rows]`, deferred."""
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        return np.concatenate([source[(slice(row, row + 1), *index[1:])] for row in rows[index[0]]])
+
+    return Deferred((len(rows), *source.shape[1:]), source.dtype, read)
+
+
+@dataclass(frozen=True)
+class HostModel:
+    """Each block is one layer, with no leading layer axis. If the config is tied, so are the two tables."""
+
+    config: ModelConfig
+    embedding: Embedding
+    blocks: tuple[Block, ...]
+    unembedding: Unembedding

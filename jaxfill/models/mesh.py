@@ -1,0 +1,71 @@
+"""The device mesh. Its axes are always `data`, `expert` and `tensor`, each of size 1 unless asked for."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from jaxfill.errors import JaxfillError
+
+AXES = ("data", "expert", "tensor")
+MODEL_AXES = ("expert", "tensor")  # Together they split every weight that is not a routed expert's.
+MeshShape = Mapping[str, int]
+
+
+def parse_mesh(spec: str | MeshShape) -> dict[str, int]:
+    """Reads `expert=4,tensor=2`, or the same as a mapping."""
+    pairs: Any = (
+        [part.partition("=")[::2] for part in spec.split(",")] if isinstance(spec, str) else spec.items()
+    )
+    shape: dict[str, int] = {}
+    for axis, size in ((axis.strip().lower(), str(size).strip()) for axis, size in pairs):
+        if axis not in AXES or axis in shape or not size.isdecimal() or int(size) < 1:
+            raise JaxfillError(
+                f"Cannot read the mesh {spec!r}. Give each of {', '.join(AXES)} at most once, as in expert=4,tensor=2."
+            )
+        shape[axis] = int(size)
+    return {axis: shape.get(axis, 1) for axis in AXES}
+
+
+def describe_mesh(shape: MeshShape) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in shape.items() if size > 1) or "data=1"
+
+
+def make_mesh(shape: MeshShape) -> Mesh:
+    sizes, devices = [shape[axis] for axis in AXES], jax.devices()
+    if (needed := math.prod(sizes)) > len(devices):
+        raise JaxfillError(
+            f"The mesh {describe_mesh(shape)} needs {needed} devices, but JAX finds {len(devices)}."
+        )
+    return Mesh(np.reshape(devices[:needed], sizes), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def constrain(array: Array, mesh: Mesh, *spec: Any) -> Array:
+    return (
+        array
+        if mesh.size == 1
+        else jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*spec)))
+    )
+
+
+def split_batch(array: Array, mesh: Mesh, axis: int = 0) -> Array:
+    return constrain(array, mesh, *[None] * axis, "data")
+
+
+def free_memory(device: jax.Device) -> int:
+    """Bytes that this process can still allocate on `device`."""
+    stats = device.memory_stats()
+    if device.platform == "cpu" or not stats:
+        return psutil.virtual_memory().available
+    return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def free_memory_each(mesh: Mesh) -> int:
+    """The least that any device of the mesh has free. CPU devices share the host's memory."""
+    devices = mesh.local_devices
+    return min(map(free_memory, devices)) // (len(devices) if devices[0].platform == "cpu" else 1)

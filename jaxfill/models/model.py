@@ -1,0 +1,278 @@
+"""The model as users hold it: texts in, activations and continuations out."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxfill.errors import JaxfillError
+from jaxfill.models.cache import Cache, Entries
+from jaxfill.models.config import ModelConfig
+from jaxfill.models.decoder import Decoder, Pass, Taps, forward
+from jaxfill.models.edits import Edit, PlacedEdit, place
+from jaxfill.models.fingerprint import Fingerprint
+from jaxfill.models.generation import Generation, Progress, Sampler, decode
+from jaxfill.models.layers import Frame, Unembedding
+from jaxfill.models.output import Output
+from jaxfill.models.prompts import Prompts, padded, token_rows
+from jaxfill.models.selection import Indices, Selection, bucket, per_row, resolve, resolve_layers
+from jaxfill.text.tokenizer import Tokenizer
+
+
+class Origin(Protocol):
+    """What a model needs from its checkpoint besides weights. Both are read on first use."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    @property
+    def fingerprint(self) -> Fingerprint: ...
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """New tokens, at positions `starts` to `ends` of each row."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    frame: Frame
+    edits: tuple[PlacedEdit, ...]
+    past: Cache | None
+    capacity: int
+
+
+class Model:
+    """Made by `jaxfill.load`."""
+
+    def __init__(self, decoder: Decoder, origin: Origin) -> None:
+        self.decoder = decoder
+        self.origin = origin
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}: {self.config.layers} layers of width {self.config.embed}, {self.dtype}>"
+
+    @property
+    def name(self) -> str:
+        return self.origin.name
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.origin.tokenizer
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.decoder.config
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.decoder.mesh
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.decoder.dtype)
+
+    @property
+    def streamed(self) -> bool:
+        return not self.decoder.layers.resident
+
+    def encode(self, prompts: Prompts, *, continuing: bool = False) -> list[np.ndarray]:
+        """Each prompt's token ids. Text gets one BOS, if the model has one, unless it is `continuing` a cache."""
+        return token_rows(
+            prompts,
+            lambda text: self.tokenizer.encode(text, bos=not continuing),
+            self.config.vocab,
+            allow_empty=continuing,
+        )
+
+    def unembed(self, residuals: Float[ArrayLike, "*batch embed"]) -> Float[Array, "*batch vocab"]:
+        """The final norm, the head and any soft cap, in float32."""
+        return _unembed(self.decoder.unembedding, residuals)
+
+    def run(
+        self,
+        prompts: Prompts,
+        *,
+        edits: Edit | Sequence[Edit] = (),
+        cache: Cache | bool = True,
+        layers: Indices | None = None,
+        positions: Selection | None = None,
+        logits: bool = True,
+        residuals: bool = False,
+        embeddings: bool = False,
+        attention: bool = False,
+        attention_outputs: bool = False,
+        mlp_outputs: bool = False,
+        experts: bool = False,
+        edit_norms: bool = False,
+    ) -> Output:
+        """One forward pass, which keeps only what is asked for, at the chosen `layers` and `positions`.
+
+        Positions are absolute; negative ones count from each row's end. `cache` is a cache to continue
+        from, or whether to return a new one.
+        """
+        if experts and self.config.moe is None:
+            raise JaxfillError(f"{self.name} has no experts.")
+        asked = {
+            "residuals": residuals,
+            "embeddings": embeddings,
+            "attention": attention,
+            "attention_outputs": attention_outputs,
+            "mlp_outputs": mlp_outputs,
+            "experts": experts,
+            "expert_weights": experts,
+            "edit_norms": edit_norms,
+        }
+        batch = self._batch(prompts, cache if isinstance(cache, Cache) else None, edits, 0)
+        kept_layers = resolve_layers(layers, self.config.layers)
+        index = _kept_tokens(batch, positions)
+        count = max(map(len, index))
+        width = batch.ids.shape[1] if positions is None else count if count < 8 else bucket(count)
+        taps = self._taps([name for name in asked if asked[name]], kept_layers, padded(index, width, -1))
+        tapped, new_cache = self._forward(batch, taps, logits, cache is not False)
+        return Output(
+            tuple(batch.ends.tolist()),
+            kept_layers,
+            self.config.layers,
+            self.config.embed,
+            from_start=positions is None and batch.past is None,
+            cache=new_cache,
+            **{name: _unpadded(name, value, count, batch.ends.max()) for name, value in tapped.items()},
+        )
+
+    def generate(
+        self,
+        prompts: Prompts = "",
+        *,
+        max_tokens: int = 16,
+        edits: Edit | Sequence[Edit] = (),
+        cache: Cache | None = None,
+        temperature: float = 0.0,
+        seed: int | Sequence[int] = 0,
+        stop: Sequence[int] | None = None,
+    ) -> Generation:
+        """Continues each prompt, greedily unless `temperature` is positive.
+
+        A row ends at a token in `stop`: by default the model's end tokens, while `()` always gives `max_tokens`.
+        One `seed` gives each row its own random stream; a list gives each row that seed's first stream.
+        """
+        if max_tokens < 1 or not 0 <= temperature < np.inf:
+            raise JaxfillError("max_tokens must be at least 1, and temperature a number from 0 up.")
+        batch = self._batch(prompts, cache, edits, max_tokens)
+        rows = len(batch.ids)
+        sampler = self._sampler(rows, temperature, seed, stop)
+        _, prefilled = self._forward(batch, self._taps([], (), np.zeros((rows, 0), np.int32)), False, True)
+        assert prefilled is not None
+        if prefilled.last_residual is None:
+            raise JaxfillError("A truncated cache needs some new text in every row before generating.")
+        tokens = np.zeros((rows, bucket(max_tokens)), np.int32)
+        start: Any = (np.int32(0), tokens, batch.ends, np.ones(rows, bool), np.True_)
+        progress = Progress(*start, prefilled.last_residual, prefilled.entries)  # type: ignore[call-arg]
+        done = decode(self.decoder, progress, np.int32(max_tokens), sampler, batch.edits)
+        if not done.finite:
+            raise JaxfillError(
+                "The logits are not finite, so nothing can be generated. Is an edit too strong?"
+            )
+        lengths = np.asarray(done.lengths)
+        return Generation(
+            [
+                row[:count].tolist()
+                for row, count in zip(np.asarray(done.tokens), lengths - batch.ends, strict=True)
+            ],
+            Cache(done.cache, done.last_residual, tuple(lengths.tolist())),
+            lambda ids: self.tokenizer.decode(ids),
+        )
+
+    def _batch(
+        self, prompts: Prompts, past: Cache | None, edits: Edit | Sequence[Edit], to_generate: int
+    ) -> _Batch:
+        config, rows = self.config, self.encode(prompts, continuing=past is not None)
+        if past is not None and len(rows) == 1:
+            rows *= len(past.lengths)
+        starts = np.array(past.lengths if past else [0] * len(rows), np.int32)
+        if len(starts) != len(rows):
+            raise JaxfillError(
+                f"There are {len(rows)} prompts for a cache of {len(starts)} rows; `fork` it first."
+            )
+        counts = np.array([len(row) for row in rows], np.int32)
+        ends, stops = starts + counts, starts + counts + to_generate
+        if stops.max() > config.context:
+            raise JaxfillError(
+                f"Prompt {stops.argmax()} needs {stops.max()} tokens, but {self.name} has a context of {config.context}."
+            )
+        ids, capacity = padded(rows, bucket(int(counts.max()))), bucket(int(stops.max()))
+        offsets = np.arange(ids.shape[1], dtype=np.int32)
+        frame = Frame(starts[:, None] + offsets, offsets < counts[:, None], self.mesh)
+        placed = tuple(
+            place(edit, config.layers, config.embed, starts, ends, stops, capacity)
+            for edit in ([edits] if isinstance(edits, Edit) else edits)
+        )
+        return _Batch(ids, starts, ends, frame, placed, past, capacity)
+
+    def _taps(self, names: list[str], layers: tuple[int, ...], index: Any) -> Taps:
+        slots: Any = np.full(self.config.layers, len(layers), np.int32)
+        slots[list(layers)] = np.arange(len(layers))
+        return Taps(tuple(names), len(layers) if names else 0, slots, index)
+
+    def _forward(
+        self, batch: _Batch, taps: Taps, logits: bool, keep_cache: bool
+    ) -> tuple[Entries, Cache | None]:
+        past, capacity = batch.past, batch.capacity if keep_cache else None
+        the_pass = Pass(batch.frame, batch.edits, taps)
+        tapped, entries, last = forward(
+            self.decoder, batch.ids, the_pass, past and past.entries, capacity, logits
+        )
+        if past is not None and (empty := batch.starts == batch.ends).any():
+            last = (
+                None
+                if past.last_residual is None
+                else jax.numpy.where(empty[:, None], past.last_residual, last)
+            )
+        return tapped, None if entries is None else Cache(entries, last, tuple(batch.ends.tolist()))
+
+    def _sampler(self, rows: int, temperature: float, seed: Any, stop: Sequence[int] | None) -> Sampler:
+        streams = np.array(
+            [(each, 0) for each in seed] if np.iterable(seed) else [(seed, row) for row in range(rows)]
+        )
+        if (
+            len(streams) != rows
+            or streams.dtype.kind not in "iu"
+            or streams.min() < 0
+            or streams.max() >= 2**32
+        ):
+            raise JaxfillError(
+                f"The seed must be a whole number from 0 to 2^32 - 1, or a list of {rows} of them."
+            )
+        stops: Any = np.isin(np.arange(self.config.vocab), self.tokenizer.eos_ids if stop is None else stop)
+        return Sampler(np.float32(temperature), streams.astype(np.uint32), stops)  # type: ignore[arg-type]
+
+
+def _kept_tokens(batch: _Batch, positions: Selection | None) -> list[np.ndarray]:
+    """Per row, the chosen positions as indices into its new tokens."""
+    if positions is None:
+        return [np.arange(count) for count in batch.ends - batch.starts]
+    index = []
+    for row, chosen in enumerate(per_row(positions, len(batch.ids), "positions")):
+        index.append(resolve(chosen, batch.ends[row], f"positions of prompt {row}") - batch.starts[row])
+        if (index[-1] < 0).any():
+            raise JaxfillError(
+                f"Positions before {batch.starts[row]} of row {row} are in the cache, not in this run."
+            )
+    return index
+
+
+def _unpadded(name: str, value: Array, count: int, keys: int) -> Array:
+    if name == "attention":
+        return value[..., :count, :keys]
+    return jax.lax.slice_in_dim(value, 0, count, axis=1 if name in ("logits", "embeddings") else 2)
+
+
+_unembed = jax.jit(functools.partial(Unembedding.__call__))
