@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,20 @@ logger = logging.getLogger(__name__)
 
 # The order of summation may move a result by one step of bfloat16, which is at most 2**-7 of it.
 _TOLERANCE = 1e-2
-# Input widths and group sizes that between them reach every choice of `choose_tiles`.
+
+
+class Trial(NamedTuple):
+    rows: int
+    sizes: tuple[int, ...]
+    in_width: int
+
+
+# Between them these reach every choice of `choose_tiles`, with empty and oversized groups and spare rows.
 TRIALS = (
-    (1280, (1, 0, 19, 2)),
-    (640, (1, 0, 19, 2)),
-    (640, (9, 0, 77, 30)),
-    (640, (131, 0, 3, 270)),
+    Trial(27, (1, 0, 19, 2), 1280),
+    Trial(27, (1, 0, 19, 2), 640),
+    Trial(121, (9, 0, 77, 30), 640),
+    Trial(409, (131, 0, 3, 270), 640),
 )
 
 
@@ -75,19 +84,18 @@ def use_kernel(device: jax.Device) -> bool:
 
 def kernel_error(device: jax.Device) -> float:
     """The largest difference between the two paths' products and gradients, relative to their peak."""
-    errors = []
-    for in_width, sizes in TRIALS:
+    errors, compare = [], jax.jit(_compare_paths)
+    for rows, sizes, in_width in TRIALS:
         rng = np.random.default_rng(0)
         # Uneven scales, so that one applied to the wrong group shows.
         gains = rng.uniform(0.5, 2, (2, len(sizes), 384, in_width // GROUP_SIZE)).repeat(GROUP_SIZE, axis=-1)
         layers = gains * rng.standard_normal(gains.shape)
-        x, cotangent = (rng.standard_normal((sum(sizes) + 5, width)) for width in (in_width, 384))
+        x, cotangent = (rng.standard_normal((rows, width)) for width in (in_width, 384))
         floats = [a.astype(jnp.bfloat16) for a in (layers, x, cotangent)]
-        errors.append(_compare_paths(*jax.device_put((*floats, np.array(sizes), len(sizes)), device)))
+        errors.append(compare(*jax.device_put((*floats, np.array(sizes), len(sizes)), device)))
     return float(np.max(errors))
 
 
-@jax.jit
 def _compare_paths(
     layers: jax.Array, x: jax.Array, cotangent: jax.Array, sizes: jax.Array, first_group: jax.Array
 ) -> jax.Array:

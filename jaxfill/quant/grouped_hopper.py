@@ -12,12 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 
 from jaxfill.quant.tiling import GROUP_SIZE, ROW_ALIGNMENT, Tiles, choose_tiles, schedule_blocks
 from jaxfill.quant.weights import KernelInt4, shape_of
 
 Ref = Any
+# Untyped, because the type checker may see an earlier jax, whose signatures differ.
+plgpu: Any = mosaic_gpu
 
 
 def grouped_matmul_hopper(

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxfill.quant.linear import contract
-from jaxfill.quant.weights import NIBBLES_PER_WORD, Int4, Weight, dequantize, pick, round_to, shape_of, unpack
+from jaxfill.quant.weights import (
+    NIBBLES_PER_WORD,
+    Int4,
+    KernelInt4,
+    Weight,
+    dequantize,
+    pick,
+    round_to,
+    shape_of,
+    unpack,
+)
 
 
 def grouped_matmul_xla(
@@ -29,7 +39,7 @@ def grouped_matmul_xla(
         if rows <= groups and not transposed and not isinstance(weight, jax.Array):
             return _multiply_row_by_row(x, weight, group_sizes, first_group, dtype).astype(dtype)
 
-    # Each tile reads the whole matrix, which takes as long as multiplying about this many rows.
+    # Each tile reads the whole matrix, so a tile shorter than about this would be no quicker.
     free_rows = 4 if cpu else 256
     tile_rows = min(rows, max(free_rows, min(-(-rows // groups), 1024)))
     ends = jnp.cumsum(group_sizes)
@@ -38,7 +48,7 @@ def grouped_matmul_xla(
     def multiply_group(index: jax.Array, out: jax.Array) -> jax.Array:
         group = active[index]
         start, end = ends[group] - group_sizes[group], ends[group]
-        matrix = dequantize(pick(weight, first_group + group), dtype).astype(x.dtype)
+        matrix = dequantize(_pin(pick(weight, first_group + group)), dtype).astype(x.dtype)
 
         def multiply_tile(tile: jax.Array, out: jax.Array) -> jax.Array:
             top = jnp.minimum(start + tile * tile_rows, rows - tile_rows)
@@ -52,6 +62,13 @@ def grouped_matmul_xla(
 
     out = jnp.zeros((rows, shape_of(weight)[2 if transposed else 1]), x.dtype)
     return lax.fori_loop(0, jnp.count_nonzero(group_sizes), multiply_group, out).astype(dtype)
+
+
+def _pin(expert: Weight) -> Weight:
+    """Keeps XLA from transposing the whole stack of kernel-layout scales to suit one expert's product."""
+    if not isinstance(expert, KernelInt4):
+        return expert
+    return expert.replace(scales=lax.optimization_barrier(expert.scales.ravel()).reshape(expert.scales.shape))
 
 
 def _multiply_row_by_row(
@@ -70,7 +87,7 @@ def _multiply_row_by_row(
 
 def _fused_matvec(matrix: Weight, vector: jax.Array, dtype: jnp.dtype) -> jax.Array:
     if not isinstance(matrix, Int4):
-        return jnp.sum(dequantize(matrix, dtype) * vector, axis=-1)
+        return jnp.sum(round_to(dequantize(matrix, jnp.float32), dtype) * vector, axis=-1)
     # Taking one nibble of every word at a time vectorizes. The barrier keeps the reordering out of that loop.
     scales = jnp.repeat(matrix.scales.astype(jnp.float32), matrix.group_size // NIBBLES_PER_WORD, axis=-1)
     scales, lanes = lax.optimization_barrier((scales, vector.reshape(-1, NIBBLES_PER_WORD).T))

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxfill import quant
 from jaxfill.errors import JaxfillError
+from jaxfill.quant import grouped_xla
 from tests.quant.reference import FORMATS, grouped_product, normal, random_weight
 
 SHAPE = (8, 40, 64)
@@ -124,3 +125,69 @@ def test_mismatched_shapes_are_refused():
 def test_no_rows_give_no_rows():
     weight, _ = random_weight("int4", SHAPE)
     assert quant.grouped_matmul(normal(0, 64), weight, 0 * SIZES, 0).shape == (0, 40)
+
+
+def compile_for(weight, rows, groups, dtype=jnp.float32):
+    x, sizes = jax.ShapeDtypeStruct((rows, quant.shape_of(weight)[2]), dtype), np.zeros(groups, np.int32)
+    return jax.jit(quant.grouped_matmul).lower(x, weight, sizes, 0).compile()
+
+
+# The kernel's layout is left out: it is only for GPUs, and XLA on a CPU unpacks every int4 argument.
+@pytest.mark.parametrize("rows", [6, 64])
+@pytest.mark.parametrize("name", ["float32", "bfloat16", "int4", "fp8"])
+def test_the_stack_is_never_copied(name, rows):
+    weight, exact = random_weight(name, (1, 128, 256))
+    stack = jax.tree.map(lambda a: jax.ShapeDtypeStruct((4096, *a.shape[1:]), a.dtype), weight)
+    scratch = compile_for(stack, rows, 8, jnp.bfloat16).memory_analysis().temp_size_in_bytes
+    assert scratch < 5 * exact.nbytes
+
+
+@pytest.mark.parametrize("rows", [48, 640])
+def test_work_follows_the_active_experts_and_their_rows(rows, monkeypatch):
+    calls = []
+
+    def counted(name, size):
+        function = getattr(grouped_xla, name)
+
+        def wrapper(*args):
+            jax.debug.callback(lambda: calls.append((name, size(*args))))
+            return function(*args)
+
+        monkeypatch.setattr(grouped_xla, name, wrapper)
+
+    counted("pick", lambda *_: 1)
+    counted("contract", lambda x, *_: x.shape[0])
+    counted("_fused_matvec", lambda *_: 1)
+    weight, _ = random_weight("int4", (64, 8, 32))
+    product = jax.jit(lambda sizes: quant.grouped_matmul(normal(rows, 32), weight, sizes, 0))
+    per_group = -(-rows // 64)
+    for active in 0, 1, 5, 40:
+        calls.clear()
+        product(per_group * (np.arange(64)[::-1] < active)).block_until_ready()
+        jax.effects_barrier()
+        assert sum(size for name, size in calls if name == "pick") == active
+        assert sum(size for name, size in calls if name != "pick") == active * per_group
+
+
+@pytest.mark.parametrize("rows", [4, 9])
+@pytest.mark.parametrize("name", ["int4", "kernel", "fp8", "float32"])
+def test_bfloat16_rounds_the_weights_once_and_accumulates_in_float32(name, rows):
+    weight, exact = random_weight(name, (5, 8, 2048))
+    x, sizes = normal(rows, 2048).astype(jnp.bfloat16), np.array([2, 0, 0, 1])
+    out = quant.grouped_matmul(x, weight, sizes, 1)
+    assert out.dtype == jnp.bfloat16
+    assert_close(np.float32(out), grouped_product(x, exact.astype(jnp.bfloat16), sizes, 1), rtol=2**-8)
+
+
+def test_the_variant_for_accelerators_matches_numpy():
+    weight, exact = random_weight("fp8", SHAPE)
+    x, sizes = normal(600, 64), np.array([1, 0, 520, 70])
+    out = grouped_xla.grouped_matmul_xla(x, weight, jnp.asarray(sizes), 3, transposed=False, cpu=False)
+    assert_close(out, grouped_product(x, exact, sizes, 3))
+
+
+def test_float32_is_never_tf32_on_a_gpu():
+    weight, _ = random_weight("int4", SHAPE)
+    traced = product_and_pullback.trace(normal(ROWS, 64), normal(ROWS, 40), weight, SIZES, 0)
+    lines = traced.lower(lowering_platforms=("cuda",)).as_text().splitlines()
+    assert ["[HIGHEST, HIGHEST]" in line for line in lines if "stablehlo.dot_general" in line] == [True, True]
