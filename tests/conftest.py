@@ -37,3 +37,26 @@ def tiny_model(tiny_folder):
     import jaxfill
 
     return functools.cache(lambda family, **options: jaxfill.load(tiny_folder(family), **options))
+
+
+@pytest.fixture(scope="session")
+def tiny_lens(tiny_model):
+    """`tiny_lens(family)` is a lens of that checkpoint, fitted on four short passages."""
+    import jaxfill
+
+    return functools.cache(
+        lambda family: jaxfill.fit(tiny_model(family), prompts=4, max_tokens=24, skip_first=4)
+    )
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `jaxfill ARGUMENTS...` in this process and returns its status, output and error output."""
+    from jaxfill.cli.main import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

@@ -6,6 +6,7 @@ import jax
 from flax import struct
 from jaxtyping import Array, Float
 
+from jaxfill import quant
 from jaxfill.models.attention import Attention
 from jaxfill.models.cache import LayerCache
 from jaxfill.models.layers import Frame, Norm, optional
@@ -34,7 +35,7 @@ class Block(struct.PyTreeNode):
         def take(part: Any) -> Any:
             if isinstance(part, Experts):
                 return part.replace(layer=jax.numpy.asarray(index))
-            return jax.lax.dynamic_index_in_dim(part, index, keepdims=False)
+            return quant.pick(part, index)
 
         return jax.tree.map(take, self, is_leaf=lambda part: isinstance(part, Experts))
 

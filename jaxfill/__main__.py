@@ -1,0 +1,3 @@
+from jaxfill.cli.main import main
+
+main()

@@ -1,0 +1,49 @@
+"""Finds the subcommand and hands over to it."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jaxfill
+from jaxfill import app
+
+COMMANDS = {
+    "demo": "Fit a quick lens on a small model, read it and audit it.",
+    "fit": "Fit a Jacobian lens.",
+    "read": "Show what a model holds at each layer, and whether it is about to say it.",
+    "generate": "Continue a prompt with and without an edit, beside a matched control.",
+    "run": "Run an experiment.",
+    "report": "Build one page from run folders.",
+    "merge": "Join lenses fitted on different prompts.",
+    "export": "Write a lens in the published .pt format.",
+    "plan": "Size a model from its config: memory, mesh, disk and time.",
+    "convert": "Turn a Hugging Face model into an Orbax checkpoint, optionally int4.",
+}
+EXPERIMENTS = {"audit": "How often each lens reads a thought that the model is not about to say."}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments == ["--version"]:
+        print(f"jaxfill {jaxfill.__version__}")
+        sys.exit(0)
+    name, package = "jaxfill", "jaxfill.cli"
+    choice = _choose(name, "command", COMMANDS, arguments)
+    if choice == "run":
+        name, package = "jaxfill run", "jaxfill.experiments"
+        choice = _choose(name, "experiment", EXPERIMENTS, arguments)
+    app.run(f"{name} {choice}", importlib.import_module(f"{package}.{choice}"), arguments)
+
+
+def _choose(name: str, kind: str, options: dict[str, str], arguments: list[str]) -> str:
+    """Takes the first argument off the list."""
+    if not arguments or arguments[0] in app.HELP_FLAGS:
+        listing = "".join(f"  {option:<10}{about}\n" for option, about in options.items())
+        print(
+            f"usage: {name} {kind.upper()} [flags]\n\n{listing}\n`{name} {kind.upper()} --help` lists its flags."
+        )
+        sys.exit(0 if arguments else 2)
+    if arguments[0] not in options:
+        app.fail(name, f"There is no {kind} {arguments[0]!r}. Choose from {', '.join(options)}.", status=2)
+    return arguments.pop(0)

@@ -1,0 +1,1 @@
+"""Fitting, storing and reading lenses, and the directions that they give."""

@@ -1,0 +1,180 @@
+"""`jaxfill.fit`: the mean over prompts of each layer's Jacobian."""
+
+import contextlib
+import functools
+import itertools
+import logging
+from collections.abc import Generator, Iterable, Sequence
+
+import jax
+import numpy as np
+
+import jaxfill
+from jaxfill.errors import JaxfillError
+from jaxfill.files import PathLike
+from jaxfill.lens.chunks import choose_chunks, prompt_bytes
+from jaxfill.lens.lens import Lens
+from jaxfill.lens.provenance import Estimator, Provenance
+from jaxfill.lens.running_mean import RunningMean, prompt_hash
+from jaxfill.lens.saved_fit import SavedFit
+from jaxfill.lens.sweep import Group, sweep
+from jaxfill.models.mesh import free_memory_each
+from jaxfill.models.model import Model
+from jaxfill.models.selection import Indices, bucket, resolve_layers
+from jaxfill.progress import progress_bar
+from jaxfill.text.corpus import load_corpus
+
+logger = logging.getLogger(__name__)
+
+CONVERGENCE_WINDOW = 10
+# By this many prompts a layer's load costs little beside its work, and a kill should not lose more.
+_MOST_STREAMED_GROUPS = 8
+
+
+def fit(
+    model: Model,
+    texts: Iterable[str] | Iterable[Sequence[int]] | None = None,
+    *,
+    prompts: int | None = None,
+    max_tokens: int = 128,
+    skip_first: int = 16,
+    layers: Indices | None = None,
+    target_layer: int = -1,
+    converge: float | None = None,
+    min_prompts: int = 100,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    corpus_name: str | None = None,
+    progress: bool = True,
+) -> Lens:
+    """Fits a Jacobian lens from `layers` (default: all earlier ones) to `target_layer`.
+
+    It uses the first `prompts` usable `texts` (default: the built-in corpus), each cut to `max_tokens`. With
+    `converge`, it stops once it has `min_prompts` and the last ten moved the mean by less than that on average.
+    With `out`, it saves the lens there, and the same call resumes after a kill.
+    """
+    (target,) = resolve_layers(target_layer, model.config.layers)
+    sources = list(range(target)) if layers is None else sorted(resolve_layers(layers, model.config.layers))
+    if not sources or sources[-1] >= target:
+        raise JaxfillError(f"Source layers must come before the target layer, {target}.")
+    if skip_first < 0 or not skip_first + 2 <= max_tokens <= model.config.context:
+        raise JaxfillError(
+            f"With skip_first={skip_first}, max_tokens must be from {max(skip_first, 0) + 2} to {model.config.context}."
+        )
+    if (prompts is not None and prompts < 1) or (converge is not None and not converge > 0):
+        raise JaxfillError("The number of prompts and the convergence threshold must be positive.")
+    rows = _usable_prompts(model, load_corpus() if texts is None else texts, prompts, max_tokens, skip_first)
+    estimator = Estimator(max_tokens=max_tokens, skip_first=skip_first, dtype=model.dtype.name)
+    lens = _empty_lens(
+        model, sources, target, estimator, corpus_name or ("builtin" if texts is None else "given texts")
+    )
+
+    def has_converged(made: Provenance) -> bool:
+        if (
+            converge is None
+            or len(made.prompt_hashes) < min_prompts
+            or len(made.changes) < CONVERGENCE_WINDOW
+        ):
+            return False
+        return bool(np.mean(made.changes[-CONVERGENCE_WINDOW:]) < converge)
+
+    def is_complete(lens: Lens) -> bool:
+        return lens.provenance.prompts == len(rows) or has_converged(lens.provenance)
+
+    saved = None if out is None else SavedFit(out)
+    with saved.exclusive() if saved else contextlib.nullcontext():
+        if saved:
+            lens = saved.earlier(lens, [prompt_hash(row) for row in rows], is_complete, overwrite)
+        if lens.provenance.finished:
+            return lens.bound_to(model)
+        mean = RunningMean(lens, model.mesh, on_host=model.streamed)
+        waves = _fit_in_waves(model, mean, rows, sources, target, estimator, progress)
+        with contextlib.closing(waves):
+            while mean.provenance.prompts != len(rows) and not has_converged(mean.provenance):
+                next(waves)
+                if saved and mean.provenance.prompts != len(rows):
+                    saved.save_state(mean.lens)
+        lens = mean.lens(finished=True, converged=has_converged(mean.provenance))
+        if saved:
+            saved.finish(lens)
+        return lens.bound_to(model)
+
+
+def _usable_prompts(
+    model: Model, texts: Iterable, count: int | None, max_tokens: int, skip_first: int
+) -> list[np.ndarray]:
+    if isinstance(texts, str):
+        raise JaxfillError("`texts` is a list of texts. To fit on a file, pass jaxfill.load_corpus(path).")
+    rows: list[np.ndarray] = []
+    short = 0
+    for text in itertools.takewhile(lambda _: len(rows) != count, texts):
+        row = model.encode([text])[0][:max_tokens] if len(text) else text
+        if len(row) < skip_first + 2:
+            short += 1
+        else:
+            rows.append(row)
+    if not rows:
+        raise JaxfillError(f"None of the {short} texts has the {skip_first + 2} tokens that a fit needs.")
+    if short:
+        logger.warning("Skipping %d texts of under %d tokens.", short, skip_first + 2)
+    if count and len(rows) < count:
+        logger.warning("The corpus has only %d usable prompts, not %d.", len(rows), count)
+    if repeats := len(rows) - len(set(map(prompt_hash, rows))):
+        logger.warning("%d prompts repeat earlier ones, which makes the split-half error too low.", repeats)
+    return rows
+
+
+def _empty_lens(model: Model, sources: list[int], target: int, estimator: Estimator, corpus: str) -> Lens:
+    provenance = Provenance(
+        model=model.name,
+        fingerprint=model.origin.fingerprint,
+        estimator=estimator,
+        corpus=corpus,
+        prompts=0,
+        skip_first=estimator.skip_first,
+        finished=False,
+        software={
+            "jaxfill": jaxfill.__version__,
+            "jax": jax.__version__,
+            "device": model.mesh.local_devices[0].device_kind,
+        },
+    )
+    zeros = dict.fromkeys(sources, np.zeros((model.config.embed,) * 2, np.float32))
+    return Lens(zeros, target, provenance, zeros)
+
+
+def _fit_in_waves(
+    model: Model,
+    mean: RunningMean,
+    rows: list[np.ndarray],
+    sources: list[int],
+    target: int,
+    estimator: Estimator,
+    show: bool,
+) -> Generator[None, None, None]:
+    """Adds the prompts that `mean` lacks, yielding after each wave: the prompts that share a pass over the layers."""
+    config, mesh, skip_first = model.config, model.mesh, estimator.skip_first
+    first, blocks, replicas = len(mean.provenance.prompt_hashes), target - sources[0], mesh.shape["data"]
+    most_live = max(map(len, rows)) - 1 - skip_first
+    free, platform = free_memory_each(mesh), mesh.local_devices[0].platform
+
+    def group(start: int) -> Group:
+        members = rows[start : start + replicas]
+        live = min(bucket(max(map(len, members)) - 1 - skip_first), most_live)
+        return Group(
+            members,
+            choose_chunks(config, live, skip_first, mesh.shape, free, platform),
+            checked=start == first,
+        )
+
+    fitting = free // 3 // prompt_bytes(config, most_live, skip_first, mesh.shape, model.dtype.itemsize)
+    wave = replicas * (max(min(fitting, _MOST_STREAMED_GROUPS), 1) if model.streamed else 1)
+    with progress_bar("Fitting", len(rows), "prompt", initial=first, show=show) as bar:
+        for start in range(first, len(rows), wave):
+            members = rows[start : start + wave]
+            groups = [group(at) for at in range(start, start + len(members), replicas)]
+            advance = functools.partial(bar.update, len(members) / len(groups) / blocks)
+            for layer, owner, jacobians in sweep(model, groups, sources, target, skip_first, advance):
+                mean.add(layer, jacobians, len(owner.prompts))
+            mean.close(members, max(each.check_error for each in groups))
+            yield

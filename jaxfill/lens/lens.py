@@ -1,0 +1,118 @@
+"""A lens: one matrix per layer that carries residuals to the final layer's basis."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxfill.errors import JaxfillError
+from jaxfill.files import PathLike
+from jaxfill.lens.provenance import QUICK_BELOW_TOKENS, Provenance
+from jaxfill.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+Matrices = dict[int, Float[np.ndarray, "embed_out embed_in"]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Lens:
+    jacobians: Matrices
+    target_layer: int  # Negative, counting from the end, in a published lens not yet bound to a model.
+    provenance: Provenance = Provenance()
+    # The mean over prompts of +J for the first half and -J for the second. With J it gives each half's mean.
+    contrasts: Matrices = dataclasses.field(default_factory=dict)
+    biases: dict[int, Float[np.ndarray, " embed_out"]] = dataclasses.field(default_factory=dict)
+    _bound: Model | None = None
+
+    def __repr__(self) -> str:
+        return f"<Lens: {self.label}>"
+
+    @classmethod
+    def load(cls, source: PathLike, model: Model | None = None) -> "Lens":
+        """Reads our format or a published `.pt`, from a path or a hub repository, and checks it against `model`."""
+        from jaxfill.lens.lens_files import load_lens
+
+        lens = load_lens(source, None if model is None else model.name)
+        return lens if model is None else lens.bound_to(model)
+
+    def save(self, path: PathLike) -> None:
+        """Writes safetensors or, if the name ends in `.pt`, the published format."""
+        from jaxfill.lens.lens_files import save_lens
+
+        save_lens(self, Path(path))
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(self.jacobians)
+
+    @property
+    def quick(self) -> bool:
+        """Whether the prompts were too short for this to be the published estimator."""
+        made = self.provenance
+        return bool(made.tokens and made.prompts and made.tokens < QUICK_BELOW_TOKENS * made.prompts)
+
+    @property
+    def label(self) -> str:
+        made, errors = self.provenance, self.split_half_errors()
+        parts = ["quick Jacobian lens (short prompts)" if self.quick else "Jacobian lens"]
+        if made.prompts:
+            length = f" of {made.tokens / made.prompts:.0f} tokens" if made.tokens else ""
+            parts.append(f"{made.prompts} prompt{'s' * (made.prompts > 1)}{length}")
+        if errors:
+            parts.append(f"median split-half error {np.median(list(errors.values())):.0%}")
+        return ", ".join(parts)
+
+    def jacobian(self, layer: int) -> np.ndarray:
+        if layer not in self.jacobians:
+            raise JaxfillError(f"The lens has no layer {layer}; it has {self.layers}.")
+        return self.jacobians[layer]
+
+    def split_half_errors(self) -> dict[int, float]:
+        """Per layer, `|A - B| / |A + B|` for the means of two halves of the prompts.
+
+        It estimates the lens's relative sampling error. It is empty for one prompt or a published lens.
+        """
+        total, first = self.provenance.prompts or 0, self.provenance.first_half
+        errors = {}
+        for layer, contrast in self.contrasts.items() if total > 1 else ():
+            mean = self.jacobians[layer]
+            one, other = (mean + contrast) / first, (mean - contrast) / (total - first)
+            errors[layer] = float(np.linalg.norm(one - other) / np.linalg.norm(one + other))
+        return errors
+
+    def bound_to(self, model: Model) -> "Lens":
+        """This lens, checked against `model`. The same model in another dtype, or converted, is accepted."""
+        if self._bound is model:
+            return self
+        config, made = model.config, self.provenance
+        target = self.target_layer + config.layers * (self.target_layer < 0)
+        shape, difference = self.jacobians[self.layers[0]].shape, None
+        if shape != (config.embed, config.embed):
+            difference = f"its matrices are {shape[0]} by {shape[1]}, and the model's width is {config.embed}"
+        elif not self.layers[-1] <= target < config.layers:
+            difference = (
+                f"it carries layer {self.layers[-1]} to {target}, and the model has {config.layers} layers"
+            )
+        elif made.fingerprint:
+            difference = made.fingerprint.difference(model.origin.fingerprint)
+        elif made.model and _differ_by_name(made.model, model.name):
+            difference = "the names differ, and a published lens carries no other proof of its model"
+        else:
+            logger.warning(
+                "This lens has no fingerprint, so only its shape was checked against %s.", model.name
+            )
+        if difference:
+            raise JaxfillError(
+                f"This lens was fitted on {made.model or 'another model'}, not {model.name}: {difference}."
+            )
+        jacobians = {layer: matrix for layer, matrix in self.jacobians.items() if layer != target}
+        return dataclasses.replace(self, jacobians=jacobians, target_layer=target, _bound=model)
+
+
+def _differ_by_name(fitted_on: str, loaded: str) -> bool:
+    """A folder can be called anything, so only a hub id counts as evidence."""
+    names = {Path(name.partition("@")[0]).name.lower() for name in (fitted_on, loaded)}
+    return len(names) > 1 and not Path(loaded).expanduser().is_dir()

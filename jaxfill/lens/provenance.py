@@ -1,0 +1,38 @@
+"""How a lens was made. Lens files store it as JSON."""
+
+from typing import Literal
+
+import pydantic
+
+from jaxfill.models.fingerprint import Fingerprint
+
+# The published lenses use 128 tokens. Much shorter prompts cut the sum over later positions short.
+QUICK_BELOW_TOKENS = 96
+
+
+class Estimator(pydantic.BaseModel, frozen=True):
+    """What two fits must share to be one fit."""
+
+    rule: Literal["j"] = "j"
+    max_tokens: int
+    skip_first: int
+    dtype: str
+
+
+class Provenance(pydantic.BaseModel, frozen=True):
+    """Published lenses record little of this, and leave the rest None or empty."""
+
+    model: str | None = None
+    fingerprint: Fingerprint | None = None
+    estimator: Estimator | None = None
+    corpus: str | None = None
+    prompts: int | None = None
+    skip_first: int = 16
+    prompt_hashes: tuple[str, ...] = ()  # Of each prompt's token ids, in the order fitted.
+    tokens: int | None = None  # Over all prompts.
+    first_half: int = 0  # How many prompts are in the first of the two halves that are compared.
+    changes: tuple[float, ...] = ()  # How far each prompt after the first moved the mean, relative to it.
+    converged: bool = False
+    finished: bool = True
+    check_error: float | None = None  # The worst relative difference from an independent JVP.
+    software: dict[str, str] = {}

@@ -1,0 +1,177 @@
+"""Pulling every row of a Jacobian back through one block.
+
+`G[row, position]` is the gradient of one output coordinate, summed over target positions, with respect to the
+residual at one position. Two exact savings halve the cost of backpropagating all `d` rows:
+
+1. Gradients flow only to earlier positions, so those before `skip_first` need none.
+2. An MLP acts on one position at a time, with the Jacobian `W_down (diag(a) W_gate + diag(b) W_up)`. Forming
+   and applying that costs `d^2 (f + d)` multiply-adds a position, where backpropagation costs `3 d^2 f`.
+
+The MLP step is chunked by position, so that each Jacobian is formed once, and the attention step by row.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from jaxfill import quant
+from jaxfill.models.block import Block, Hidden
+from jaxfill.models.layers import Frame, Linear, Norm, einsum, optional
+from jaxfill.models.mesh import MODEL_AXES, constrain
+from jaxfill.models.mlp import Mlp, activate
+from jaxfill.models.moe import Moe, Shard
+
+# Rows are cut into chunks, and each chunk's rows are spread over the devices that share the weights.
+Gradients = Float[Array, "chunk row batch position embed"]
+
+
+class Trace(struct.PyTreeNode):
+    """What the forward pass leaves for one block's pullback, at all positions."""
+
+    inputs: Hidden
+    mlp_inputs: Hidden
+    experts: (
+        Int[Array, "batch seq choice"] | None
+    )  # Kept, since choosing again could break a near-tie otherwise.
+
+
+def pull_back(block: Block, trace: Trace, gradients: Gradients, position_chunk: int, mesh: Mesh) -> Gradients:
+    """From the block's output to its input. `gradients` covers the last positions of the trace."""
+    block = _dequantized(block, gradients.dtype)
+    skipped = trace.inputs.shape[1] - gradients.shape[3]
+    live = jax.tree.map(lambda array: array[:, skipped:], trace)
+    through_attention = _attention_pullback(block, trace.inputs, skipped)
+    through_mlp = _mlp_pullback(block, live, position_chunk, mesh)
+
+    def mlp_step(index: Array, total: Gradients) -> Gradients:
+        start = index * position_chunk
+        before = jax.lax.dynamic_slice_in_dim(total, start, position_chunk, axis=3)
+        after = before + through_mlp(before, start)
+        return split_rows(jax.lax.dynamic_update_slice_in_dim(total, after, start, axis=3), mesh)
+
+    def attention_step(index: Array, total: Gradients) -> Gradients:
+        # In a parallel block, both branches see the gradient as it came in.
+        after = total[index] + through_attention((gradients if block.parallel else total)[index])
+        return split_rows(total.at[index].set(after), mesh)
+
+    total = jax.lax.fori_loop(0, gradients.shape[3] // position_chunk, mlp_step, gradients)
+    return jax.lax.fori_loop(0, len(gradients), attention_step, total)
+
+
+def split_rows(gradients: Gradients, mesh: Mesh) -> Gradients:
+    return constrain(gradients, mesh, None, MODEL_AXES, "data")
+
+
+def _attention_pullback(block: Block, inputs: Hidden, skipped: int) -> Callable[[Array], Array]:
+    attention = block.attention
+    positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape[:2])
+
+    def project(x: Hidden, at: Array) -> tuple[Array, ...]:
+        queries, entries = attention.project(block.attention_norm(x), at)
+        return queries, *attention.expand(entries)
+
+    _, *fixed = (heads[:, :skipped] for heads in project(inputs, positions))
+
+    def branch(x: Hidden) -> Hidden:
+        queries, *live = project(x, positions[:, skipped:])
+        keys, values = (jnp.concatenate(pair, axis=1) for pair in zip(fixed, live, strict=True))
+        mixed, _ = attention.mix(queries, keys, values, positions[:, skipped:])
+        return optional(block.attention_output_norm, attention.output(mixed.reshape(*x.shape[:2], -1)))
+
+    pull = jax.vjp(branch, inputs[:, skipped:])[1]
+    return lambda rows: jax.vmap(pull)(rows)[0]
+
+
+def _mlp_pullback(block: Block, trace: Trace, size: int, mesh: Mesh) -> Callable[[Array, Array], Array]:
+    mlp, x = block.mlp, block.mlp_norm(trace.mlp_inputs)
+    dense = mlp.shared if isinstance(mlp, Moe) else mlp
+    slopes = None if dense is None else _slopes(dense.activation, [linear(x) for linear in dense.inputs])
+    output = None
+    if block.mlp_output_norm is not None:
+        frame = Frame(jnp.zeros(x.shape[:2], int), jnp.ones(x.shape[:2], bool), mesh)
+        output = mlp(x, frame)[0] if isinstance(mlp, Moe) else mlp(x)
+
+    def pull(gradients: Gradients, start: Array) -> Gradients:
+        def cut(tree: Any) -> Any:
+            return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size, axis=1), tree)
+
+        terms = [] if dense is None else [_dense_jacobian(dense, cut(slopes))]
+        if isinstance(mlp, Moe):
+            terms.append(_routed_jacobian(mlp, cut(x), cut(trace.experts), mesh))
+        jacobian = constrain(functools.reduce(jnp.add, terms).astype(x.dtype), mesh, "data")
+        gradients = _through_norm(block.mlp_output_norm, cut(output), gradients)
+        gradients = einsum("crbpo,bpoi->crbpi", gradients, jacobian).astype(x.dtype)
+        return _through_norm(block.mlp_norm, cut(trace.mlp_inputs), gradients)
+
+    return pull
+
+
+def _through_norm(norm: Norm | None, at: Hidden | None, gradients: Gradients) -> Gradients:
+    return gradients if norm is None else jax.vmap(jax.vmap(jax.vjp(norm, at)[1]))(gradients)[0]
+
+
+def _slopes(activation: str, preactivations: Sequence[Array]) -> list[Array]:
+    """Each neuron's derivative with respect to each of its pre-activations."""
+    floats = [each.astype(jnp.float32) for each in preactivations]
+    return jax.grad(lambda inputs: activate(activation, *inputs).sum())(floats)
+
+
+def _neuron_gradients(
+    slopes: Sequence[Array], weights: Sequence[Array]
+) -> Float[Array, "*lead neuron embed"]:
+    return functools.reduce(
+        jnp.add, (slope[..., None] * weight for slope, weight in zip(slopes, weights, strict=True))
+    )
+
+
+def _dense_jacobian(mlp: Mlp, slopes: Sequence[Array]) -> Float[Array, "batch position embed embed"]:
+    down: Any = mlp.down.weight
+    neurons = _neuron_gradients(slopes, [linear.weight for linear in mlp.inputs])  # type: ignore[misc]
+    return einsum("of,bpfi->bpoi", down, neurons.astype(down.dtype))
+
+
+def _routed_jacobian(
+    moe: Moe, x: Hidden, chosen: Array, mesh: Mesh
+) -> Float[Array, "batch position embed embed"]:
+    """Sums `weight * d expert + expert * d weight` over each position's experts, reading each of them once."""
+
+    def weigh(token: Array, choice: Array) -> tuple[Array, Array]:
+        weights = moe.router.weigh(moe.router.scores(token), choice)
+        return weights, weights
+
+    def serve(shard: Shard, tokens: Array, weights: Array, weight_gradients: Array) -> Array:
+        def add_pair(index: Array, total: Array) -> Array:
+            token, choice = jnp.divmod(shard.order[index], weights.shape[1])
+            packed = quant.pick(shard.weights, shard.first + shard.slots[index])
+            *inputs, down = (quant.dequantize(weight, x.dtype) for weight in packed)
+            preactivations = [einsum("fi,i->f", weight, tokens[token]) for weight in inputs]
+            slopes = [weights[token, choice] * slope for slope in _slopes(shard.activation, preactivations)]
+            neurons = _neuron_gradients(
+                [*slopes, activate(shard.activation, *preactivations)],
+                [*inputs, weight_gradients[token, choice]],
+            )
+            return total.at[token].add(einsum("of,fi->oi", down, neurons.astype(x.dtype)))
+
+        zeros = jnp.zeros((*tokens.shape, tokens.shape[1]), jnp.float32)
+        return jax.lax.fori_loop(0, shard.sizes.sum(), add_pair, zeros)
+
+    tokens, chosen = x.reshape(-1, x.shape[-1]), chosen.reshape(-1, chosen.shape[-1])
+    weight_gradients, weights = jax.vmap(jax.jacrev(weigh, has_aux=True))(tokens.astype(jnp.float32), chosen)
+    return moe.experts.sum_over_devices(serve, mesh, chosen, tokens, weights, weight_gradients).reshape(
+        *x.shape, -1
+    )
+
+
+def _dequantized(block: Block, dtype: Any) -> Block:
+    """Every chunk uses the dense weights, so they are unpacked once. Routed experts stay packed."""
+
+    def unpack(part: Any) -> Any:
+        return part.replace(weight=quant.dequantize(part.weight, dtype)) if isinstance(part, Linear) else part
+
+    return jax.tree.map(unpack, block, is_leaf=lambda part: isinstance(part, Linear))

@@ -1,0 +1,204 @@
+"""Reading prompts through a lens, with each token judged against what the model is about to say."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxfill.errors import JaxfillError
+from jaxfill.lens.lens import Lens
+from jaxfill.lens.reading_text import reading_tables
+from jaxfill.lens.readout import score, score_layers
+from jaxfill.models.edits import Edit
+from jaxfill.models.model import Model
+from jaxfill.models.prompts import Prompts
+from jaxfill.models.selection import Indices, is_per_row, resolve, resolve_layers
+from jaxfill.text.terminal import LOG_WIDTH, as_text
+from jaxfill.text.tokenizer import Tokenizer
+from jaxfill.text.words import WordToken, word_token
+
+HIT_RANK = 10  # A token is read if its lens rank is below this,
+SHADOW_RANK = 10  # is a shadow if its mouth rank is below this,
+STRICT_RANK = 100  # and is strictly covert if its mouth rank is at least this.
+
+Status = Literal["shadow", "covert", "strictly covert"]
+
+
+def status(lens_rank: int, mouth_rank: int) -> Status | None:
+    """None if the lens does not read the token."""
+    if lens_rank >= HIT_RANK:
+        return None
+    return (
+        "shadow" if mouth_rank < SHADOW_RANK else "covert" if mouth_rank < STRICT_RANK else "strictly covert"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Sighting:
+    """One token at one layer and position."""
+
+    id: int
+    token: str
+    rank: int
+    mouth_rank: int
+    status: Status | None
+    in_prompt: bool  # It occurs at or before this position, ignoring case and spaces, so it may be a copy.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Reading:
+    """Ranks start at 0. Array axes run over `layers` and `positions`; `top` and `tracked` take real numbers."""
+
+    model: str
+    lens: str
+    ids: list[int]
+    layers: list[int]
+    positions: list[int]
+    unfitted_before: int  # The lens was not fitted at earlier positions.
+    words: list[WordToken]
+    top_tokens: Int[np.ndarray, "layer position top"]
+    top_ranks: Int[np.ndarray, "layer position top"]
+    top_mouth_ranks: Int[np.ndarray, "layer position top"]
+    word_ranks: Int[np.ndarray, "layer position word"]
+    word_mouth_ranks: Int[np.ndarray, "position word"]
+    mouth_tokens: Int[np.ndarray, "position top"]
+    tokenizer: Tokenizer
+
+    def __post_init__(self) -> None:
+        first_seen: dict[bytes, int] = {}
+        for position, token in enumerate(self.ids):
+            first_seen.setdefault(self._spelling(token), position)
+        object.__setattr__(self, "_first_seen", first_seen)
+
+    def top(self, layer: int, position: int = -1) -> list[Sighting]:
+        cell = self._cell(layer, position)
+        return self._sightings(
+            cell[1], self.top_tokens[cell], self.top_ranks[cell], self.top_mouth_ranks[cell]
+        )
+
+    def tracked(self, layer: int, position: int = -1) -> list[Sighting]:
+        cell = self._cell(layer, position)
+        ids = [word.id for word in self.words]
+        return self._sightings(cell[1], ids, self.word_ranks[cell], self.word_mouth_ranks[cell[1]])
+
+    def to_json(self) -> dict[str, Any]:
+        show = self.tokenizer.show
+        return {
+            "model": self.model,
+            "lens": self.lens,
+            "ids": self.ids,
+            "tokens": [show(token) for token in self.ids],
+            "words": [
+                {
+                    "word": word.word,
+                    "id": word.id,
+                    "token": show(word.id),
+                    "pieces": [show(piece) for piece in word.pieces],
+                }
+                for word in self.words
+            ],
+            "positions": [
+                {
+                    "position": position,
+                    "fitted": position >= self.unfitted_before,
+                    "mouth": [show(token) for token in mouth],
+                    "layers": [
+                        {
+                            "layer": layer,
+                            "top": [vars(sighting) for sighting in self.top(layer, position)],
+                            "tracked": [vars(sighting) for sighting in self.tracked(layer, position)],
+                        }
+                        for layer in self.layers
+                    ],
+                }
+                for position, mouth in zip(self.positions, self.mouth_tokens, strict=True)
+            ],
+        }
+
+    def __repr__(self) -> str:
+        return as_text(*reading_tables(self, LOG_WIDTH))
+
+    def _cell(self, layer: int, position: int) -> tuple[int, int]:
+        position += len(self.ids) * (position < 0)
+        if layer not in self.layers or position not in self.positions:
+            raise JaxfillError(f"Layer {layer} at position {position} was not read.")
+        return self.layers.index(layer), self.positions.index(position)
+
+    def _sightings(self, column: int, ids: Any, ranks: np.ndarray, mouth_ranks: np.ndarray) -> list[Sighting]:
+        first_seen, position = vars(self)["_first_seen"], self.positions[column]
+        return [
+            Sighting(
+                int(token),
+                self.tokenizer.show(token),
+                rank,
+                mouth_rank,
+                status(rank, mouth_rank),
+                first_seen.get(self._spelling(token), len(self.ids)) <= position,
+            )
+            for token, rank, mouth_rank in zip(ids, ranks.tolist(), mouth_ranks.tolist(), strict=True)
+        ]
+
+    def _spelling(self, token: int) -> bytes:
+        spelling = self.tokenizer.token_bytes(token)
+        return spelling.strip().lower() or spelling
+
+
+@overload
+def read(model: Model, prompts: str, lens: Lens | None = None, **options: Any) -> Reading: ...
+@overload
+def read(model: Model, prompts: Any, lens: Lens | None = None, **options: Any) -> Any: ...
+def read(  # type: ignore[misc]
+    model: Model,
+    prompts: Prompts,
+    lens: Lens | None = None,
+    *,
+    track: str | Sequence[str] = (),
+    layers: Indices | None = None,
+    positions: Indices | None = None,
+    top_k: int = 10,
+    edits: Edit | Sequence[Edit] = (),
+) -> Reading | list[Reading]:
+    """Reads a prompt, or each of a list, through `lens` (None: the logit lens). Nothing is ever truncated."""
+    config, rows = model.config, model.encode(prompts)
+    lens = lens and lens.bound_to(model)
+    if layers is None and lens is not None:
+        layers = [*lens.layers, lens.target_layer]
+    chosen_layers = list(resolve_layers(layers, config.layers))
+    chosen = [resolve(slice(None) if positions is None else positions, len(row), "positions") for row in rows]
+    if not all(map(len, chosen)):
+        raise JaxfillError("No position was chosen to read.")
+    words = [word_token(model.tokenizer, word) for word in ([track] if isinstance(track, str) else track)]
+    word_ids = np.array([word.id for word in words], np.int32)
+    residuals = np.asarray(
+        model.run(rows, edits=edits, positions=chosen, residuals=True, logits=False, cache=False).residuals
+    )
+
+    readings = []
+    for row, (ids, kept) in enumerate(zip(rows, chosen, strict=True)):
+        own = residuals[:, row, : len(kept)]
+        seen = score_layers(model, lens, own[chosen_layers], chosen_layers, tokens=word_ids, top_k=top_k)
+        by_position = seen.top_tokens.transpose(1, 0, 2).reshape(len(kept), -1)
+        asked = np.hstack([np.broadcast_to(word_ids, (len(kept), len(words))), by_position])
+        mouth = score(model, own[-1], tokens=asked, top_k=top_k)
+        word_mouth_ranks, top_mouth_ranks = np.split(mouth.ranks, [len(words)], axis=1)
+        readings.append(
+            Reading(
+                model=model.name,
+                lens="logit lens" if lens is None else lens.label,
+                ids=ids.tolist(),
+                layers=chosen_layers,
+                positions=kept.tolist(),
+                unfitted_before=0 if lens is None else lens.provenance.skip_first,
+                words=words,
+                top_tokens=seen.top_tokens,
+                top_ranks=(seen.top_logits[..., None, :] > seen.top_logits[..., None]).sum(-1),
+                top_mouth_ranks=top_mouth_ranks.reshape(len(kept), -1, top_k).transpose(1, 0, 2),
+                word_ranks=seen.ranks,
+                word_mouth_ranks=word_mouth_ranks,
+                mouth_tokens=mouth.top_tokens,
+                tokenizer=model.tokenizer,
+            )
+        )
+    return readings if is_per_row(prompts) and not isinstance(prompts, str) else readings[0]
