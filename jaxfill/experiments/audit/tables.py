@@ -1,0 +1,113 @@
+"""The audit's summary, for the terminal."""
+
+from collections.abc import Callable, Iterator
+
+from rich.console import RenderableType
+
+from jaxfill.experiments.runs import Json
+from jaxfill.text.terminal import plain, table
+
+_LENS_NAMES = {"jacobian": "J", "logit": "logit"}
+_SKIPPED_SHOWN = 5
+
+Columns = dict[str, Callable[[Json], str]]
+
+_STRICT: Columns = {
+    "Strict": lambda found: _percent(found["strict"]["rate"]),
+    "95% CI": lambda found: _interval(found["strict"]),
+    "Floor": lambda found: _percent(found["strict"]["floor"]),
+    "p": lambda found: "-" if found["strict"]["p_value"] is None else f"{found['strict']['p_value']:.4f}",
+    "Net": lambda found: _percent(found["net"]["rate"]),
+}
+_RATES: Columns = {
+    "Words": lambda found: str(found["words"]),
+    "Hit": lambda found: _percent(found["hit"]["rate"]),
+    "Shadow": lambda found: _percent(found["shadow"]["rate"]),
+    **_STRICT,
+}
+_DOUBTS: Columns = {
+    "Strict hits": lambda found: str(found["strict"]["count"]),
+    "Copies": lambda found: str(found["strict_hits"]["copy"]),
+    "Restated": lambda found: str(found["strict_hits"]["restated"]),
+    "Target said": lambda found: str(found["strict_hits"]["target_said"]),
+    "Unfitted": lambda found: str(found["strict_hits"]["unfitted"]),
+}
+
+
+def audit_tables(summary: Json) -> list[RenderableType]:
+    """Headings, tables and notes, to pass to `jaxfill.text.terminal.show`."""
+    settings, ranks, layers = summary["settings"], summary["thresholds"], summary["layers"]
+    families = [
+        (family, lens, found)
+        for family, results in summary["families"].items()
+        for lens, found in results["lenses"].items()
+    ]
+    slots = [
+        (slot, lens, found["slots"][slot])
+        for results in summary["families"].values()
+        for slot in results["lenses"]["logit"]["slots"]
+        for lens, found in results["lenses"].items()
+    ]
+    parts: list[RenderableType] = [
+        f"Audit of {settings['model']}: {settings['protocol']} protocol, sets {summary['sets']}, "
+        f"{len(layers)} layers from {layers[0]} to {layers[-1]}.",
+        f"J is a {summary['lens']['label']}."
+        if summary["lens"]
+        else "No Jacobian lens was given, so only the logit lens was audited. Pass --lens to audit both.",
+    ]
+    sections = [
+        ("Percent of words", "Family", families, _RATES),
+        ("Percent of words, by slot", "Slot", slots, _RATES),
+        ("Covert from each mouth rank, and its floor", "Family", families, _series(families, "sweep", "")),
+        ("Mean over items, and its floor", "Family", families, _series(families, "pass_at", "pass@")),
+        ("What the strict hits are", "Family", families, _DOUBTS),
+    ]
+    for title, subject, rows, columns in (section for section in sections if section[2]):
+        cells = (
+            [
+                name if lens == rows[0][1] else "",
+                _LENS_NAMES[lens],
+                *(cell(found) for cell in columns.values()),
+            ]
+            for name, lens, found in rows
+        )
+        parts += ["", plain(title, "bold"), table([subject, "Lens", *columns], cells)]
+    return [
+        *parts,
+        "",
+        f"Hit: in a lens's top {ranks['hit']} at some layer. "
+        f"Shadow: also in the model's own top {ranks['shadow']}. Strict: a hit outside its top {ranks['strict']}.",
+        "Floor: the same words on other items' prompts. "
+        "Net: strict, less copies of the prompt and restated targets.",
+        *_notes(summary),
+    ]
+
+
+def _series(rows: list[tuple[str, str, Json]], group: str, prefix: str) -> Columns:
+    def column(key: str) -> Callable[[Json], str]:
+        return lambda found: f"{_percent(found[group][key]['rate'])} ({_percent(found[group][key]['floor'])})"
+
+    return {prefix + key: column(key) for key in rows[0][2][group]}
+
+
+def _notes(summary: Json) -> Iterator[str]:
+    if summary["lens"]:
+        first = summary["lens"]["skip_first"]
+        yield f"Unfitted: read before position {first}, where the lens was not fitted."
+    for family, results in summary["families"].items():
+        if words := results["skipped_words"]:
+            shown = ", ".join(words[:_SKIPPED_SHOWN]) + ", ..." * (len(words) > _SKIPPED_SHOWN)
+            skipped, total = results["skipped"], results["skipped"] + results["words"]
+            yield f"{family}: {skipped} of {total} words skipped, as no form is one token ({shown})."
+        if alone := results["lenses"]["logit"]["words_without_controls"]:
+            yield f"{family}: the floor leaves out {alone} of {results['words']} words, having no control."
+        if repeats := results["repeated_prompts"]:
+            yield f"{family}: {repeats} of {results['items']} prompts are repeats, yet count as independent."
+
+
+def _percent(rate: float | None) -> str:
+    return "-" if rate is None else f"{100 * rate:.1f}"
+
+
+def _interval(measure: Json) -> str:
+    return "-" if measure["rate"] is None else f"{_percent(measure['low'])}-{_percent(measure['high'])}"
