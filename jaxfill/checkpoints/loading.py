@@ -1,5 +1,6 @@
 """`jaxfill.load`."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfill import quant
-from jaxfill.checkpoints.checkpoint import open_checkpoint
+from jaxfill import hub, quant
+from jaxfill.checkpoints.assembly import assemble
+from jaxfill.checkpoints.checkpoint import describe, open_checkpoint
+from jaxfill.checkpoints.sizing import Devices, Setup, choose_setup
+from jaxfill.checkpoints.tensors import Tensors
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
 from jaxfill.models.decoder import Layers, ResidentLayers
 from jaxfill.models.host import HostModel
-from jaxfill.models.mesh import MeshShape, make_mesh, parse_mesh
+from jaxfill.models.mesh import MeshShape, free_memory, make_mesh, parse_mesh
 from jaxfill.models.model import Model
 from jaxfill.models.placement import Placement, runs_of_like_blocks
 from jaxfill.models.streaming import StreamedLayers
 from jaxfill.progress import progress_bar
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
@@ -29,17 +35,38 @@ def load(
     """Loads a hub id, a Hugging Face folder or a converted checkpoint.
 
     `dtype` is `float32` or `bfloat16`; `auto` is bfloat16 for a bfloat16 checkpoint on an accelerator, and
-    otherwise float32. `mesh` is like `expert=4,tensor=2`. With `stream`, only a layer or two is held at a time.
+    otherwise float32. `mesh` is like `expert=4,tensor=2`. By default a CPU uses one device, and accelerators
+    split the model as little as leaves room for a fit, the rest being replicas. With `stream`, only a layer or
+    two is held at a time. A model that cannot fit is refused before its weights are downloaded or read.
     """
     _cache_compiled_programs()
+    shape, devices = parse_mesh(mesh) if mesh else None, devices_present()
+    if shape:
+        make_mesh(shape)  # Too few devices are reported before anything is downloaded.
+
+    def set_up(host: HostModel) -> Setup:
+        return choose_setup(
+            str(model), host, choose_dtype(dtype, host, devices.platform), shape, stream, devices
+        )
+
+    if not Path(model).expanduser().is_dir():
+        config, _, quantization = describe(hub.model_folder(model, weights=False) / "config.json")
+        set_up(assemble(config, Tensors(quantization)))  # Refuses before the weights are downloaded.
     checkpoint = open_checkpoint(model)
     host = checkpoint.host
-    chosen_dtype = choose_dtype(dtype, host, jax.default_backend())
-    devices = make_mesh(parse_mesh(mesh or "data=1"))
-    packed = checkpoint.quantization.int4_group and host.config.moe and chosen_dtype == jnp.bfloat16
-    placement = Placement(devices, chosen_dtype, bool(packed) and quant.use_kernel(devices.local_devices[0]))
+    setup = set_up(host)
+    if devices.platform != "cpu" and not shape:
+        logger.info("Loading %s with %s.", model, setup.flags)
+    device_mesh = make_mesh(setup.mesh)
+    packed = checkpoint.quantization.int4_group and host.config.moe and setup.dtype == jnp.bfloat16
+    kernel = bool(packed) and quant.use_kernel(device_mesh.local_devices[0])
+    placement = Placement(device_mesh, setup.dtype, kernel)
     layers: Layers = StreamedLayers(host.blocks, placement) if stream else _load_layers(host, placement)
     return Model(placement.decoder(host, layers), checkpoint)
+
+
+def devices_present() -> Devices:
+    return Devices(jax.device_count(), min(map(free_memory, jax.local_devices())), jax.default_backend())
 
 
 def choose_dtype(dtype: Any, host: HostModel, platform: str) -> Any:

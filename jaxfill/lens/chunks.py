@@ -1,15 +1,17 @@
 """How a sweep is cut up to fit in memory. The Jacobians do not depend on it."""
 
-import math
 from dataclasses import dataclass
 
 from jaxfill.models.config import ModelConfig
-from jaxfill.models.mesh import MODEL_AXES, MeshShape
+from jaxfill.models.footprint import position_bytes, row_bytes
+from jaxfill.models.mesh import MeshShape, model_devices
 
 # A CPU is fastest when a chunk stays in its cache, so long as each product still has enough rows.
 _CPU_CHUNK_BYTES = 16 * 2**20
 _CPU_PRODUCT_ROWS = 400
 _ACCELERATOR_CHUNK_BYTES = 8 * 2**30
+# By this many prompts a layer's load costs little beside its work, and a kill should not lose more.
+_MOST_STREAMED_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -36,29 +38,18 @@ def choose_chunks(
         -(-_CPU_PRODUCT_ROWS // live) if platform == "cpu" else 1,
     )
     row_chunks, rows = _even_split(-(-config.embed // devices), rows)
-    return Chunks(row_chunks, rows * devices, *_even_split(live, budget // position_bytes(config, devices)))
+    return Chunks(row_chunks, rows * devices, *_even_split(live, budget // position_bytes(config, mesh)))
 
 
-def model_devices(mesh: MeshShape) -> int:
-    return math.prod(mesh[axis] for axis in MODEL_AXES)
+def scratch_bytes(config: ModelConfig, chunks: Chunks, skip_first: int, mesh: MeshShape) -> int:
+    """What the larger of the two steps needs on each device."""
+    rows = chunks.rows // model_devices(mesh) * row_bytes(config, chunks.live, skip_first)
+    return max(rows, chunks.positions * position_bytes(config, mesh))
 
 
-def row_bytes(config: ModelConfig, live: int, skip_first: int) -> int:
-    """Scratch memory for one row of the attention step."""
-    attention = config.attention
-    return 4 * live * (3 * attention.heads * (live + skip_first + attention.head_dim) + 4 * config.embed)
-
-
-def position_bytes(config: ModelConfig, devices: int) -> int:
-    """Scratch memory on each device for one position of the MLP step."""
-    width = max(config.mlp.width, config.moe.shared_width if config.moe else 0)
-    return 4 * config.embed * ((width + 3 * config.embed) // devices + 3 * config.embed)
-
-
-def prompt_bytes(config: ModelConfig, live: int, skip_first: int, mesh: MeshShape, itemsize: int) -> int:
-    """What one prompt holds on each device throughout a sweep: its gradients and its forward trace."""
-    gradients = (1 + config.parallel) * live * config.embed // model_devices(mesh)
-    return itemsize * config.embed * (gradients + 2 * config.layers * (live + skip_first))
+def streamed_groups(prompt_bytes: int, free: int) -> int:
+    """How many prompts each replica takes through a streamed layer while it is loaded."""
+    return max(min(free // 3 // prompt_bytes, _MOST_STREAMED_GROUPS), 1)
 
 
 def _even_split(total: int, most: int) -> tuple[int, int]:

@@ -12,12 +12,13 @@ import numpy as np
 import jaxfill
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
-from jaxfill.lens.chunks import choose_chunks, prompt_bytes
+from jaxfill.lens.chunks import choose_chunks, streamed_groups
 from jaxfill.lens.lens import Lens
 from jaxfill.lens.provenance import Estimator, Provenance
 from jaxfill.lens.running_mean import RunningMean, prompt_hash
 from jaxfill.lens.saved_fit import SavedFit
 from jaxfill.lens.sweep import Group, sweep
+from jaxfill.models.footprint import prompt_bytes
 from jaxfill.models.mesh import free_memory_each
 from jaxfill.models.model import Model
 from jaxfill.models.selection import Indices, bucket, resolve_layers
@@ -27,8 +28,6 @@ from jaxfill.text.corpus import load_corpus
 logger = logging.getLogger(__name__)
 
 CONVERGENCE_WINDOW = 10
-# By this many prompts a layer's load costs little beside its work, and a kill should not lose more.
-_MOST_STREAMED_GROUPS = 8
 
 
 def fit(
@@ -156,7 +155,8 @@ def _fit_in_waves(
     config, mesh, skip_first = model.config, model.mesh, estimator.skip_first
     first, blocks, replicas = len(mean.provenance.prompt_hashes), target - sources[0], mesh.shape["data"]
     most_live = max(map(len, rows)) - 1 - skip_first
-    free, platform = free_memory_each(mesh), mesh.local_devices[0].platform
+    free = free_memory_each(mesh) - model.decoder.layers.passing_bytes
+    platform = mesh.local_devices[0].platform
 
     def group(start: int) -> Group:
         members = rows[start : start + replicas]
@@ -167,8 +167,8 @@ def _fit_in_waves(
             checked=start == first,
         )
 
-    fitting = free // 3 // prompt_bytes(config, most_live, skip_first, mesh.shape, model.dtype.itemsize)
-    wave = replicas * (max(min(fitting, _MOST_STREAMED_GROUPS), 1) if model.streamed else 1)
+    held = prompt_bytes(config, most_live, skip_first, mesh.shape, model.dtype.itemsize)
+    wave = replicas * (streamed_groups(held, free) if model.streamed else 1)
     with progress_bar("Fitting", len(rows), "prompt", initial=first, show=show) as bar:
         for start in range(first, len(rows), wave):
             members = rows[start : start + wave]

@@ -148,7 +148,7 @@ def _routed_jacobian(
     def serve(shard: Shard, tokens: Array, weights: Array, weight_gradients: Array) -> Array:
         def add_pair(index: Array, total: Array) -> Array:
             token, choice = jnp.divmod(shard.order[index], weights.shape[1])
-            packed = quant.pick(shard.weights, shard.first + shard.slots[index])
+            packed = shard.expert(shard.slots[index])
             *inputs, down = (quant.dequantize(weight, x.dtype) for weight in packed)
             preactivations = [einsum("fi,i->f", weight, tokens[token]) for weight in inputs]
             slopes = [weights[token, choice] * slope for slope in _slopes(shard.activation, preactivations)]

@@ -93,9 +93,8 @@ class _Run:
             self.tangents[source] = push_tangent(stack, index, trace.inputs, self.frame, tangent)
         if layer in self.probes:
             self.tangents[layer] = self.counted[..., None] * self.probes[layer]
-        jax.block_until_ready(
-            (self.hidden, self.tangents)
-        )  # Or streaming would run ahead and pile layers up.
+        # Or streaming would run ahead and pile layers up.
+        jax.block_until_ready((self.hidden, self.tangents))
 
     def retreat(self, layer: int, stack: Block, index: int) -> Jacobians:
         model, chunks = self.model, self.group.chunks
@@ -152,9 +151,8 @@ def retreat(
     gradients = pull_back(stack.pick(index), trace, gradients, chunks.positions, mesh)
     sums = jax.lax.map(lambda chunk: chunk.sum(2, dtype=jnp.float32), gradients)
     embed = gradients.shape[-1]
-    return gradients, sums.transpose(2, 1, 0, 3).reshape(len(live), -1, embed)[:, :embed] / live.sum(1)[
-        :, None, None
-    ]
+    sums = sums.transpose(2, 1, 0, 3).reshape(len(live), -1, embed)[:, :embed]
+    return gradients, sums / live.sum(1)[:, None, None]
 
 
 @jax.jit

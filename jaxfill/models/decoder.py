@@ -16,7 +16,7 @@ from jaxfill.models.cache import Entries, LayerCache, resized
 from jaxfill.models.config import ModelConfig
 from jaxfill.models.edits import PlacedEdit
 from jaxfill.models.layers import Embedding, Frame, Unembedding
-from jaxfill.models.mesh import split_batch
+from jaxfill.models.mesh import split_batch, split_cache
 from jaxfill.models.moe import ABSENT
 
 
@@ -55,16 +55,18 @@ class Layers(Protocol):
     """Where the blocks' weights live: on the devices, or streamed to them."""
 
     resident: bool
+    passing_bytes: int  # What each device must keep free for weights on their way through.
 
     def run(self, state: State, the_pass: Pass) -> State: ...
 
     def walk(self, layers: Iterable[int]) -> Iterator[tuple[int, Block, int]]:
-        """Yields each layer with a stack that holds it and its index there."""
+        """Yields each layer with a stack that holds it and its index there. A stack may be freed at the next."""
 
 
 class ResidentLayers(struct.PyTreeNode):
     stacks: tuple[Block, ...]
     resident = True
+    passing_bytes = 0
 
     def run(self, state: State, the_pass: Pass) -> State:
         first = 0
@@ -146,7 +148,7 @@ def begin(decoder: Decoder, ids: Array, the_pass: Pass, cache: Entries | None, c
         shapes = entry_shapes(config.attention)
         empty = {name: jnp.zeros((config.layers, batch, 0, *shape), dtype) for name, shape in shapes.items()}
         cache = {
-            name: split_batch(stored, decoder.mesh, axis=1)
+            name: split_cache(stored, decoder.mesh)
             for name, stored in resized(cache or empty, capacity).items()
         }
     if (taps := the_pass.taps) is None:

@@ -22,6 +22,9 @@ class Deferred:
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         return self.read((*index, *[slice(None)] * (len(self.shape) - len(index))))
 
+    def astype(self, dtype: Any) -> "Deferred":
+        return Deferred(self.shape, np.dtype(dtype), lambda index: np.asarray(self.read(index), dtype))
+
 
 def stacked(parts: Sequence[Any]) -> Deferred:
     """`np.stack(parts)`, deferred."""
@@ -33,13 +36,17 @@ def stacked(parts: Sequence[Any]) -> Deferred:
     return Deferred((len(parts), *parts[0].shape), parts[0].dtype, read)
 
 
-def selected(source: Any, rows: Sequence[int]) -> Deferred:
-    """`source[rows]`, deferred."""
+def selected(source: Any, rows: Sequence[int], count: int) -> Deferred:
+    """`source[rows]` followed by zeros, `count` rows in all, deferred."""
+    shape = (count, *source.shape[1:])
 
     def read(index: tuple[slice, ...]) -> np.ndarray:
-        return np.concatenate([source[(slice(row, row + 1), *index[1:])] for row in rows[index[0]]])
+        part = np.zeros([len(range(size)[cut]) for size, cut in zip(shape, index, strict=True)], source.dtype)
+        for place, row in enumerate(rows[index[0]]):
+            part[place : place + 1] = source[(slice(row, row + 1), *index[1:])]
+        return part
 
-    return Deferred((len(rows), *source.shape[1:]), source.dtype, read)
+    return Deferred(shape, source.dtype, read)
 
 
 @dataclass(frozen=True)

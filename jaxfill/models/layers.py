@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxfill import quant
 from jaxfill.models.config import NormConfig
+from jaxfill.models.mesh import take_rows
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
@@ -73,7 +74,7 @@ class Embedding(struct.PyTreeNode):
 
     def __call__(self, ids: Int[Array, "batch seq"], frame: Frame, dtype: jnp.dtype) -> Array:
         # The scale is rounded to the model's dtype, as it was in training.
-        hidden = jnp.take(self.tokens.weight, ids, axis=0).astype(dtype) * jnp.asarray(self.scale, dtype)
+        hidden = take_rows(self.tokens.weight, ids, frame.mesh).astype(dtype) * jnp.asarray(self.scale, dtype)
         if self.positions is not None:
             hidden += jnp.take(self.positions, frame.positions, axis=0, mode="clip").astype(dtype)
         return hidden

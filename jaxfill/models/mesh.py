@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -36,6 +37,19 @@ def describe_mesh(shape: MeshShape) -> str:
     return ",".join(f"{axis}={size}" for axis, size in shape.items() if size > 1) or "data=1"
 
 
+def model_devices(shape: MeshShape) -> int:
+    """How many devices share one copy of the weights."""
+    return math.prod(shape[axis] for axis in MODEL_AXES)
+
+
+def dividing_axes(count: int, shape: MeshShape) -> tuple[str, ...]:
+    """The model axes that cut `count` things into the most equal parts."""
+    parts = {
+        axes: math.prod(shape[axis] for axis in axes) for axes in ((), ("tensor",), ("expert",), MODEL_AXES)
+    }
+    return max((axes for axes in parts if count % parts[axes] == 0), key=parts.__getitem__)
+
+
 def make_mesh(shape: MeshShape) -> Mesh:
     sizes, devices = [shape[axis] for axis in AXES], jax.devices()
     if (needed := math.prod(sizes)) > len(devices):
@@ -53,8 +67,22 @@ def constrain(array: Array, mesh: Mesh, *spec: Any) -> Array:
     )
 
 
-def split_batch(array: Array, mesh: Mesh, axis: int = 0) -> Array:
-    return constrain(array, mesh, *[None] * axis, "data")
+def split_batch(array: Array, mesh: Mesh) -> Array:
+    return constrain(array, mesh, "data")
+
+
+def split_cache(stored: Array, mesh: Mesh) -> Array:
+    """Splits `[layer, batch, position, head, dim]` by batch and head. Latents have no head axis."""
+    heads = dividing_axes(stored.shape[3], mesh.shape) if stored.ndim == 5 else ()
+    return constrain(stored, mesh, None, "data", None, heads)
+
+
+def take_rows(table: Array, ids: Array, mesh: Mesh) -> Array:
+    """`table[ids]`, for a table that is split by row."""
+    if mesh.size == 1 or ids.size > 1:
+        return jnp.take(table, ids, axis=0)
+    # XLA on a GPU turns a lone lookup into a slice, for which it gathers the whole table on every device.
+    return jnp.take(table, jnp.append(ids, 0), axis=0)[0].reshape(*ids.shape, -1)
 
 
 def free_memory(device: jax.Device) -> int:

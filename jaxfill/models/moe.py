@@ -119,6 +119,15 @@ class Shard(struct.PyTreeNode):
         sizes = jnp.bincount(slots, length=count)
         return cls(weights, experts.layer * count, order, slots[order], sizes, experts.activation)
 
+    def expert(self, slot: Array) -> Any:
+        """The (gate, up, down) in one local slot of the current layer."""
+
+        def pinned(array: Array) -> Array:
+            # Or XLA on a GPU transposes the whole stack, tens of gigabytes, to suit this expert's product.
+            return jax.lax.optimization_barrier(array.ravel()).reshape(array.shape)
+
+        return jax.tree.map(pinned, quant.pick(self.weights, self.first + slot))
+
     def __call__(self, x: Float[Array, "token embed"], weights: Float[Array, "token choice"]) -> Array:
         def project(rows: Array, weight: quant.Weight) -> Array:
             return quant.grouped_matmul(rows, weight, self.sizes, self.first)

@@ -18,7 +18,7 @@ from jaxfill.models.block import Block
 from jaxfill.models.decoder import Decoder, Layers, ResidentLayers
 from jaxfill.models.host import HostModel, stacked
 from jaxfill.models.layers import Embedding, Linear, Unembedding
-from jaxfill.models.mesh import MODEL_AXES, MeshShape
+from jaxfill.models.mesh import MeshShape, dividing_axes
 from jaxfill.models.moe import Experts
 
 
@@ -39,11 +39,8 @@ def partition_specs(tree: Any, mesh_shape: MeshShape) -> Any:
         spec: list[Any] = [None] * len(shape)
         if module.split:
             axis = -2 if module.split == "out" else -1
-            for axes in (MODEL_AXES, ("tensor",), ("expert",)):
-                parts = math.prod(mesh_shape[name] for name in axes)
-                if parts > 1 and shape[axis] % (quant.granule(module.weight)[axis] * parts) == 0:
-                    spec[axis] = axes
-                    break
+            granules, rest = divmod(shape[axis], quant.granule(module.weight)[axis])
+            spec[axis] = () if rest else dividing_axes(granules, mesh_shape)
         return quant.partition_specs(module.weight, PartitionSpec(*spec))
 
     def experts(module: Experts) -> Experts:
@@ -92,6 +89,17 @@ def table_dtype(host: HostModel, dtype: Any) -> Any:
     return stored if not host.config.tied and np.dtype(stored).itemsize < np.dtype(dtype).itemsize else dtype
 
 
+def bytes_each(tree: Any, dtype: Any, mesh_shape: MeshShape) -> int:
+    """What each device would hold of one block, or of an end, that is still on the host."""
+    stack = prepare(_as_stack(tree), dtype)
+
+    def held(leaf: Any, spec: PartitionSpec) -> int:
+        parts = math.prod(mesh_shape[axis] for axis in jax.tree.leaves(tuple(spec)))
+        return math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize // parts
+
+    return sum(jax.tree.leaves(jax.tree.map(held, stack, partition_specs(stack, mesh_shape))))
+
+
 @dataclass(frozen=True)
 class Placement:
     mesh: Mesh
@@ -113,8 +121,18 @@ class Placement:
     def put(self, tree: Any) -> Any:
         return _prepare_in_place(self._read(tree), self)
 
-    def put_block(self, block: Block) -> Block:
-        return self.put(_as_stack(block))
+    def put_layer(self, part: Any) -> Any:
+        """A block, or its experts, as a stack of one. It is converted a weight at a time, never held twice."""
+        stack = prepare(_as_stack(part), self.dtype)
+
+        def put(weight: Any, shardings: Any) -> Any:
+            placed = jax.tree.map(_read_slices, weight, shardings)
+            routed = len(quant.shape_of(weight)) == 4
+            return jax.block_until_ready(_for_kernel(placed)) if self.kernel and routed else placed
+
+        return jax.tree.map(
+            put, stack, self.shardings(stack), is_leaf=lambda part: isinstance(part, quant.Int4)
+        )
 
     def put_stack(self, blocks: list[Block], done: Callable[[], Any]) -> Block:
         """Fills the stack in place a layer at a time, so that loading needs one layer of spare memory."""
@@ -144,16 +162,26 @@ class Placement:
         return Decoder(embedding, ResidentLayers(stacks), unembedding, host.config, self.mesh, self.dtype)
 
     def _read(self, tree: Any) -> Any:
-        """Each device reads only its own slice of each weight."""
-
-        def read(leaf: Any, sharding: NamedSharding) -> jax.Array:
-            return jax.make_array_from_callback(leaf.shape, sharding, lambda index: np.asarray(leaf[index]))
-
-        return jax.tree.map(read, tree, self.shardings(tree))
+        return jax.tree.map(_read_slices, tree, self.shardings(tree))
 
 
-def _as_stack(block: Block) -> Block:
-    return jax.tree.map(lambda leaf: stacked([leaf]), block)
+def _read_slices(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    """Reads only the slices that this process's devices hold, each once however many hold it."""
+    slices: dict[str, np.ndarray] = {}
+
+    def read(index: Any) -> np.ndarray:
+        if (key := repr(index)) not in slices:
+            slices[key] = np.asarray(leaf[index])
+        return slices[key]
+
+    return jax.make_array_from_callback(leaf.shape, sharding, read)
+
+
+def _as_stack(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: stacked([leaf]), tree)
+
+
+_for_kernel = jax.jit(functools.partial(quant.for_device, kernel=True))
 
 
 @functools.partial(jax.jit, static_argnames="placement")
