@@ -1,4 +1,4 @@
-"""Each family's `config.json`, mapped onto the one decoder's config. transformers' classes are the specification."""
+"""Each family's `config.json` as the one decoder's config. transformers' classes are the specification."""
 
 import math
 from collections.abc import Callable
@@ -100,7 +100,7 @@ def _gemma2(settings: Settings) -> ModelConfig:
     return replace(
         _with_attention(
             config,
-            scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
+            scale=settings.positive("query_pre_attn_scalar", 256) ** -0.5,
             softcap=settings.nullable("attn_logit_softcapping", 50.0),
             windows=_windows(settings, config, _window(settings), lambda layer: layer % 2 == 0),
         ),
@@ -216,7 +216,8 @@ def _windows(
 
 def _rope_settings(settings: Settings) -> Settings:
     """Published configs and those that transformers 5 writes spell this differently."""
-    return settings.section("rope_scaling" if "rope_scaling" in settings else "rope_parameters")
+    published = settings.get("rope_scaling", dict, {})
+    return settings.section("rope_scaling" if published else "rope_parameters")
 
 
 def _context(settings: Settings) -> int:
@@ -232,30 +233,32 @@ def _context(settings: Settings) -> int:
 def _rope(settings: Settings, head_dim: int, share: float = 1.0) -> RopeConfig:
     rope = _rope_settings(settings)
     outer_name = "rotary_emb_base" if "rotary_emb_base" in settings else "rope_theta"
-    theta = rope.number("rope_theta", settings.number(outer_name, 0) or None)
+    theta = rope.positive("rope_theta", settings.number(outer_name, 0) or None)
     if settings.get("model_type", str) != "gpt_neox":
         settings.only("partial_rotary_factor", 1)
         rope.only("partial_rotary_factor", 1)
     rope.number("partial_rotary_factor", share)
     readers = {"default": lambda _: None, "linear": _linear, "llama3": _llama3, "yarn": _yarn}
     scaling = rope.choice("rope_type", readers, rope.get("type", str, "default"))(rope)
+    if isinstance(scaling, YarnScaling | Llama3Scaling):  # transformers would prefer this outer value.
+        settings.only("original_max_position_embeddings", scaling.original_context)
     for name in rope.unread():
         raise rope.unsupported(name)
     return RopeConfig(theta, int(head_dim * share), scaling=scaling)
 
 
 def _linear(rope: Settings) -> LinearScaling:
-    return LinearScaling(rope.number("factor"))
+    return LinearScaling(rope.positive("factor"))
 
 
 def _llama3(rope: Settings) -> Llama3Scaling:
     factors = map(rope.number, ("low_freq_factor", "high_freq_factor"))
-    return Llama3Scaling(rope.number("factor"), rope.size("original_max_position_embeddings"), *factors)
+    return Llama3Scaling(rope.positive("factor"), rope.size("original_max_position_embeddings"), *factors)
 
 
 def _yarn(rope: Settings) -> YarnScaling:
     factor, rotated, everywhere = (
-        rope.number("factor"),
+        rope.positive("factor"),
         rope.number("mscale", 0),
         rope.number("mscale_all_dim", 0),
     )
@@ -327,8 +330,11 @@ def _check_sizes(config: ModelConfig, settings: Settings) -> None:
         raise JaxfillError(
             f"{settings.origin}: {attention.heads} heads cannot share {attention.kv_heads} key heads."
         )
+    if attention.rope and attention.rope.dim % 2:
+        raise JaxfillError(f"{settings.origin}: RoPE cannot pair up {attention.rope.dim} entries of a head.")
     if router and (
         router.experts % router.groups
+        or router.group_top > router.experts // router.groups
         or router.top_k > router.experts // router.groups * min(router.kept_groups, router.groups)
     ):
         raise JaxfillError(

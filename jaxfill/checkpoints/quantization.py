@@ -13,8 +13,13 @@ class Quantization:
     fp8_block: tuple[int, int] | None = None
     unpacked: tuple[str, ...] = ()  # Module names, or `re:` patterns, that the config exempts.
 
-    def exempts(self, module: str) -> bool:
+    def packing(self, module: str) -> str | None:
         """Only a guess for sizing a model from its config. A loader goes by the tensors that are there."""
+        if self.exempts(module):
+            return "fp8" if self.int4_group and self.fp8_block else None  # An FP8 model with int4 experts.
+        return "int4" if self.int4_group else "fp8" if self.fp8_block else None
+
+    def exempts(self, module: str) -> bool:
         return any(
             re.match(entry[3:], module) if entry.startswith("re:") else module.endswith(entry)
             for entry in self.unpacked
@@ -38,7 +43,10 @@ def _int4(settings: Settings) -> Quantization:
     for group in map(groups.section, groups.values):
         group.only("input_activations", {})
         group.only("output_activations", {})
+        group.only("format", "pack-quantized")
         weights = group.section("weights")
+        if weights.get("actorder", object, False) not in (False, "weight", "static"):
+            raise weights.unsupported("actorder")  # The others shuffle which columns share a scale.
         for name, value in {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}.items():
             weights.only(name, value)
         sizes.add(weights.size("group_size"))

@@ -1,4 +1,4 @@
-"""A Hugging Face folder's tensors as memory maps. The safetensors library cannot slice FP8, so it only checks."""
+"""A Hugging Face folder's tensors as memory maps. safetensors cannot slice FP8, so it only checks them."""
 
 import struct
 from pathlib import Path
@@ -27,7 +27,9 @@ _DTYPES = {
 
 def map_tensors(folder: Path) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
-    for name in weight_files(folder):
+    names = weight_files(folder)
+    _check_choice_of_files(folder, names)
+    for name in names:
         mapped = _map_file(folder / name)
         if twice := tensors.keys() & mapped.keys():
             raise JaxfillError(f"{min(twice)} is stored twice in {folder}, the second time in {name}.")
@@ -35,12 +37,30 @@ def map_tensors(folder: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
+def _check_choice_of_files(folder: Path, names: list[str]) -> None:
+    single = folder / "model.safetensors"
+    if single.name not in names and single.exists():
+        raise JaxfillError(
+            f"{folder} has both {single.name} and an index of other files, which may hold another model. "
+            "Remove one of the two."
+        )
+    if (
+        names == [single.name]
+        and not single.exists()
+        and (pickled := min(folder.glob("*.bin"), default=None))
+    ):
+        raise JaxfillError(
+            f"{folder} has {pickled.name} but no {single.name}. jaxfill reads no other format: "
+            "load the model in transformers, call `save_pretrained`, and give that folder."
+        )
+
+
 def _map_file(path: Path) -> dict[str, np.ndarray]:
     try:
         with safe_open(path, "numpy"):  # Checks the header against the file's size.
             described = parse_local_safetensors_file_metadata(path).tensors
     except FileNotFoundError as error:
-        raise JaxfillError(f"{path} is missing. jaxfill reads safetensors weights only.") from error
+        raise JaxfillError(f"{path} is missing. Download or copy it again.") from error
     except (SafetensorError, OSError) as error:
         raise JaxfillError(
             f"{path} is damaged or incomplete ({error}). Download or copy it again."

@@ -1,4 +1,4 @@
-"""Typed access to a `config.json`, with errors that name the key, and a record of the keys that went unread."""
+"""Typed access to a `config.json`, with errors that name the key, and a record of the unread keys."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ _INERT = re.compile(
     r"""_.*|.*_token_ids?|.*drop(out)?|summary_.*|output_.*|return_dict.*|.*_version|.*_penalty|.*_ngram_size
     |.*suppress_tokens|.*aux.*|architectures|auto_map|(torch_)?dtype|initializer_range|use_cache|cache_implementation
     |pretraining_tp|ep_size|num_(nextn_predict|mtp)_layers|n_ctx|n_special|reorder_and_upcast_attn|qk_head_dim
-    |sliding_window|max_window_layers|n_group|topk_group|is_llama_config|transformers\.js_config|quantization_config
+    |sliding_window(_size)?|max_window_layers|n_group|topk_group|is_llama_config|transformers\.js_config|quantization_config
     |task_specific_params|finetuning_task|problem_type|id2label|label2id|tokenizer_class|prefix|is_decoder
     |(min|max)_length|do_sample|early_stopping|num_beam.*|num_return_sequences|temperature|top_[kp]|typical_p
     |bad_words_ids|remove_invalid_values|chunk_size_feed_forward|tf_legacy_loss|tie_encoder_decoder|torchscript
@@ -52,6 +52,8 @@ class Settings:
         return self.values[name]
 
     def flag(self, name: str, default: bool) -> bool:
+        if default and self.values.get(name, default) is None:
+            raise self._invalid(name)  # transformers would take null for false.
         return self.get(name, bool, default)
 
     def count(self, name: str, default: int | None = None, least: int = 0) -> int:
@@ -69,9 +71,14 @@ class Settings:
             raise self._invalid(name)
         return value
 
+    def positive(self, name: str, default: float | None = None) -> float:
+        if not (value := self.number(name, default)):
+            raise self._invalid(name)
+        return value
+
     def nullable(self, name: str, default: float) -> float | None:
         """For keys where null switches something off, and absence does not."""
-        return None if self.values.get(name, default) is None else self.number(name, default)
+        return None if self.values.get(name, default) is None else self.positive(name, default)
 
     def choice(self, name: str, options: Mapping[str, Any], default: str | None = None) -> Any:
         if (value := self.get(name, str, default)) not in options:

@@ -1,5 +1,6 @@
 """Finding the decoder's tensors in a checkpoint, and naming any that are missing, unexpected or misshapen."""
 
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 
 from jaxfill import quant
 from jaxfill.checkpoints.quantization import Quantization
-from jaxfill.checkpoints.weight_maps import WeightMap, is_unused
+from jaxfill.checkpoints.weight_maps import WeightMap, extra_layer, is_unused
 from jaxfill.errors import JaxfillError
 from jaxfill.models.config import ModelConfig
 from jaxfill.models.host import stacked
+
+logger = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
@@ -21,12 +24,12 @@ _PROBLEMS_SHOWN = 8
 
 
 def stored_parts(module: str, weight: Any) -> dict[str, Any]:
-    """The tensors of a module's weight, under the names that checkpoints give them."""
+    """The tensors of an entry of `StoredTensors.weights`, under the names that checkpoints give them."""
     if isinstance(weight, quant.Int4):
         return {f"{module}.weight_packed": weight.packed, f"{module}.weight_scale": weight.scales}
     if isinstance(weight, quant.Fp8):
         return {f"{module}.weight": weight.values, f"{module}.weight_scale_inv": weight.scales}
-    return {f"{module}.weight": weight}
+    return {module if module.endswith("bias") else f"{module}.weight": weight}
 
 
 class Tensors:
@@ -64,9 +67,7 @@ class Tensors:
         return self.array(f"{module}.weight", shape)
 
     def _packing(self, module: str) -> str | None:
-        if self.quantization.exempts("model." + module.replace(".experts.", ".experts.0.")):
-            return None
-        return "int4" if self.quantization.int4_group else "fp8"
+        return self.quantization.packing("model." + module.replace(".experts.", ".experts.0."))
 
 
 class StoredTensors(Tensors):
@@ -109,8 +110,11 @@ class StoredTensors(Tensors):
         if self._problems:
             lines = [f"{name} {problem}" for name, problem in self._problems.items()]
             more = [f"and {len(lines) - _PROBLEMS_SHOWN} more"] if len(lines) > _PROBLEMS_SHOWN else []
-            raise JaxfillError(
-                f"The weights of {origin} do not match its config: {'; '.join(lines[:_PROBLEMS_SHOWN] + more)}."
+            listed = "; ".join(lines[:_PROBLEMS_SHOWN] + more)
+            raise JaxfillError(f"The weights of {origin} do not match its config: {listed}.")
+        if len(extra := {extra_layer(name, self._config) for name in self._stored} - {None}) > 1:
+            logger.warning(
+                "%s stores %d more layers than its config has. They are left out.", origin, len(extra)
             )
 
     def _packing(self, module: str) -> str | None:
@@ -122,9 +126,17 @@ class StoredTensors(Tensors):
     def _find(self, name: str) -> str | None:
         return next((stored for stored in self._map.stored_names(name) if stored in self._stored), None)
 
+    def _expected_name(self, name: str) -> str:
+        """With the prefix that the embedding has. The head lies one level above that."""
+        tables = self._map.stored_names("embed_tokens.weight")
+        found = self._find("embed_tokens.weight") or tables[0]
+        prefix = self._map.prefixes[tables.index(found)]
+        bare = self._map.stored_names(name)[0].removeprefix(self._map.prefixes[0])
+        return (re.sub(r"\w+\.$", "", prefix) if name.startswith("lm_head") else prefix) + bare
+
     def _single(self, name: str, shape: Shape, dtypes: tuple[np.dtype, ...]) -> Any:
         if (found := self._find(name)) is None:
-            self._problems[self._map.stored_names(name)[0]] = "is missing"
+            self._problems[self._expected_name(name)] = "is missing"
             return super().array(name, shape, dtypes)
         self._used.add(found)
         array, view = self._stored[found], self._map.view(name, shape, self._config)
@@ -140,12 +152,13 @@ class StoredTensors(Tensors):
         return ".experts." in name and not self.has(name)
 
     def _routed(self, name: str, shape: Shape, dtypes: tuple[np.dtype, ...]) -> Any:
-        """Checkpoints store one tensor per expert or, from transformers 5, all in one with gate and up joined."""
+        """Experts are stored one by one or, from transformers 5, all in one with gate and up joined."""
         experts, projection, suffix = name.rsplit(".", 2)
         if suffix != "weight" or not self.has(f"{experts}.gate_up_proj"):
-            return stacked(
-                [self._single(_of_expert(name, index), shape[1:], dtypes) for index in range(shape[0])]
-            )
+            first = self._single(_of_expert(name, 0), shape[1:], dtypes)
+            alike = dtypes if isinstance(first, jax.ShapeDtypeStruct) else (first.dtype,)
+            others = [self._single(_of_expert(name, index), shape[1:], alike) for index in range(1, shape[0])]
+            return stacked([first, *others])
         if projection == "down_proj":
             return self._single(f"{experts}.down_proj", shape, dtypes)
         joined = self._single(f"{experts}.gate_up_proj", (shape[0], 2 * shape[1], shape[2]), dtypes)

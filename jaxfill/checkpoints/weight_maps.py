@@ -112,11 +112,14 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
+def extra_layer(name: str, config: ModelConfig) -> int | None:
+    """The layer of a stored tensor that lies past the config's last."""
+    layer = re.search(r"(?:^|model\.)layers\.(\d+)\.", name)
+    return int(layer[1]) if layer and int(layer[1]) >= config.layers else None
+
+
 def is_unused(name: str, config: ModelConfig) -> bool:
     """Whether a stored tensor is known to play no part in the text model's forward pass."""
-    layer = re.search(r"\blayers\.(\d+)\.", name)
     # DeepSeek appends a block that predicts a second token.
-    predicts_ahead = (
-        config.attention.latent is not None and layer is not None and int(layer[1]) >= config.layers
-    )
+    predicts_ahead = config.attention.latent is not None and extra_layer(name, config) is not None
     return predicts_ahead or _NOT_WEIGHTS.search(name) is not None
