@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -13,15 +13,19 @@ import numpy as np
 from jaxfill import hub, quant
 from jaxfill.checkpoints.assembly import assemble
 from jaxfill.checkpoints.families import read_config, text_settings
+from jaxfill.checkpoints.layout import is_converted
 from jaxfill.checkpoints.quantization import Quantization, read_quantization
 from jaxfill.checkpoints.safetensors_files import map_tensors
 from jaxfill.checkpoints.settings import Settings
 from jaxfill.checkpoints.tensors import StoredTensors
-from jaxfill.checkpoints.weight_maps import WeightMap
+from jaxfill.checkpoints.weight_maps import CONVERTED, WeightMap
 from jaxfill.files import PathLike, read_json
 from jaxfill.models.config import ModelConfig
 from jaxfill.models.fingerprint import Fingerprint
 from jaxfill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxfill.checkpoints.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ class Checkpoint:
         stored: Mapping[str, Any],
         weight_map: WeightMap,
         quantization: Quantization,
+        original: Fingerprint | None = None,
     ) -> None:
         self.name, self.folder, self.quantization = name, folder, quantization
         config, stored = _settle_tying(config, stored, weight_map)
@@ -42,6 +47,7 @@ class Checkpoint:
         self.host = assemble(config, tensors)
         tensors.finish(name)
         self.weights = tensors.weights
+        self._original = original
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -49,6 +55,9 @@ class Checkpoint:
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
+        """A converted checkpoint answers for its source's weights, so that their lenses fit it too."""
+        if self._original:
+            return dataclasses.replace(Fingerprint.of(self.host.config, {}), samples=self._original.samples)
         weights = {"lm_head": self.weights["embed_tokens"]} | self.weights
         return Fingerprint.of(
             self.host.config, {name: _first_row(weight) for name, weight in weights.items()}
@@ -56,34 +65,62 @@ class Checkpoint:
 
 
 def describe(config_path: Path) -> tuple[ModelConfig, WeightMap, Quantization]:
-    settings = Settings(read_json(config_path), str(config_path))
-    return *read_config(settings), read_quantization(settings, text_settings(settings))
+    """The model, the names of its tensors and their packing, from its small files alone."""
+    return _describe(config_path, _read_manifest(config_path.parent))
 
 
 def open_checkpoint(name: PathLike) -> Checkpoint:
-    """Opens a hub id or a Hugging Face folder."""
+    """Opens a hub id, a Hugging Face folder or a converted checkpoint."""
     # The config comes first, so that an unsupported model is refused before its weights are downloaded.
-    config, weight_map, quantization = describe(hub.model_folder(name, weights=False) / "config.json")
+    folder = hub.model_folder(name, weights=False)
+    manifest = _read_manifest(folder)
+    config, weight_map, quantization = _describe(folder / "config.json", manifest)
+    if manifest:
+        stored, original = manifest.open_tensors(folder), manifest.source.fingerprint
+        return Checkpoint(str(name), folder, config, stored, weight_map, quantization, original)
     folder = hub.model_folder(name)
     return Checkpoint(str(name), folder, config, map_tensors(folder), weight_map, quantization)
+
+
+def _read_manifest(folder: Path) -> "Manifest | None":
+    if not is_converted(folder):
+        return None
+    from jaxfill.checkpoints.manifest import Manifest
+
+    return Manifest.of_finished(folder)
+
+
+def _describe(config_path: Path, manifest: "Manifest | None") -> tuple[ModelConfig, WeightMap, Quantization]:
+    settings = Settings(read_json(config_path), str(config_path))
+    config, weight_map = read_config(settings)
+    if manifest:
+        return config, CONVERTED, manifest.quantization
+    return config, weight_map, read_quantization(settings, text_settings(settings))
 
 
 def _settle_tying(
     config: ModelConfig, stored: Mapping[str, Any], weight_map: WeightMap
 ) -> tuple[ModelConfig, Mapping[str, Any]]:
-    """A tied checkpoint may store its head anyway. As in transformers, one that differs is used."""
+    """A tied checkpoint may store its head too, or only. As in transformers, one that differs is used."""
     head, table = (
         next((name for name in weight_map.stored_names(ours) if name in stored), None)
         for ours in ("lm_head.weight", "embed_tokens.weight")
     )
-    if not (config.tied and head and table):
+    if not (config.tied and head):
         return config, stored
-    if np.array_equal(stored[head].view(np.uint8), stored[table].view(np.uint8)):
-        return config, {name: array for name, array in stored.items() if name != head}
+    if table is None or _same_numbers(stored[head][()], stored[table][()]):
+        others = {name: array for name, array in stored.items() if name != head}
+        return config, {table or weight_map.stored_names("embed_tokens.weight")[0]: stored[head]} | others
     logger.warning(
         "The config ties the embeddings, but %s differs from %s. Using each as stored.", head, table
     )
     return dataclasses.replace(config, tied=False), stored
+
+
+def _same_numbers(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.dtype == other.dtype:  # Comparing bfloat16 as numbers is several times slower.
+        one, other = (array.view(f"u{array.itemsize}") for array in (one, other))
+    return np.array_equal(one, other)
 
 
 def _first_row(weight: Any) -> np.ndarray:
