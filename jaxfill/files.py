@@ -44,3 +44,8 @@ def read_json(path: PathLike) -> Any:
         raise JaxfillError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise JaxfillError(f"{path} is not valid JSON: {error}.") from error
+
+
+def refuse_existing(path: PathLike, overwrite: bool) -> None:
+    if Path(path).expanduser().exists() and not overwrite:
+        raise JaxfillError(f"{path} exists already. Choose another output, or pass --overwrite.")

@@ -1,4 +1,5 @@
 import functools
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -8,6 +9,15 @@ from hypothesis import settings
 # Sharding tests need several devices. On a CPU, jaxfill uses one unless it is given a mesh.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# The models are tiny, so compiling is nearly all of the suite's time. These flags make it four times faster,
+# and change only how machine code is emitted. `XLA_FLAGS= pytest` tests with the defaults.
+QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
+# Shared by the workers, and kept out of the user's own cache.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "xla"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

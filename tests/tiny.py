@@ -136,7 +136,7 @@ class _RandomTensors(Tensors):
             self.weight_map.view(name, shape, self.config).stored_shape, np.float32
         )
         if len(shape) == 2:
-            self.stored[stored] = noise * (0.5 if "embed" in name else shape[1] ** -0.5)
+            self.stored[stored] = noise * (0.15 if "embed" in name else shape[1] ** -0.5)
         else:
             is_gain = name.endswith("norm.weight") and not self.config.norm.unit_offset
             self.stored[stored] = 0.3 * noise + is_gain

@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 # Directions whose singular values fall below this share of the largest count as one.
 RANK_TOLERANCE = 1e-4
+# Keeps a control's directions apart from vectors that a user draws with the same seed.
+_CONTROL_STREAM = 0xC0117
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ def matched_control(edited: Output, *, seed: int = 0) -> Edit:
     norms = np.nan_to_num(edited.whole("edit_norms"))
     layers, batch, _ = norms.shape
     draws = [
-        np.random.default_rng([seed, row]).standard_normal((layers, 1, edited.embed)) for row in range(batch)
+        np.random.default_rng([_CONTROL_STREAM, seed, row]).standard_normal((layers, 1, edited.embed)) for row in range(batch)
     ]
     write = _unit(np.stack(draws, axis=1).astype(np.float32))
     positions = [slice(0, length) for length in edited.lengths]

@@ -16,7 +16,7 @@ def token_rows(
     prompts: Prompts, encode: Callable[[str], list[int]], vocab: int, *, allow_empty: bool
 ) -> list[np.ndarray]:
     given: Any = np.asarray(prompts) if hasattr(prompts, "__array__") else prompts
-    if not np.iterable(given) or not (len(given) or allow_empty):
+    if not np.iterable(given) or not (len(given) or isinstance(given, str) or allow_empty):
         raise JaxfillError(f"Expected texts or token ids, but got {prompts!r}.")
     rows = []
     for number, prompt in enumerate(given if is_per_row(given) and not isinstance(given, str) else [given]):
