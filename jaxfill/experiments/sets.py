@@ -1,6 +1,7 @@
 """Finding and reading prompt sets: the built-in ones, the official ones, or a user's."""
 
 import ast
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -137,12 +138,12 @@ def _words(row: Row, field: str) -> tuple[str, ...]:
 
 def _written_list(cell: str, row: Row, field: str) -> object:
     """A list in one cell, as JSON or as pandas writes it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell)
     # NumPy prints no commas, and Python would join such strings into one word.
-    for parse in [json.loads] if re.search(r"""['"]\s+['"]""", cell) else [json.loads, ast.literal_eval]:
-        try:
-            return parse(cell)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
+    if not re.search(r"""['"]\s+['"]""", cell):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(cell)
     raise JaxfillError(f'{row.place}: {field!r} is not a list. Write ["one", "two"] or one|two.')
 
 

@@ -20,11 +20,13 @@ ITEMS = [
 FILES = {
     "My Set.jsonl": '{"name":"a","prompt":"Two, then\\nthree:","target":0,"intermediates":[7,"New York"]}\n'
     '\n{"name":"b","Prompt":"Il dit \\"","intermediate":"été"}',
-    "my_set.csv": '\ufeffMy items\r\nName;Prompt;Target;Intermediates\r\na;"Two, then\r\nthree:";0;7, New York'
+    "my_set.csv": "\ufeffMy items\r\nName;Prompt;Target;Intermediates\r\n"
+    'a;"Two, then\r\nthree:";0;7, New York'
     '\r\n;;;\r\nb;"Il dit """;;été\r\n',
     "my-set.CSV": ",name,prompt,target,intermediates\n0,a,\"Two, then\nthree:\",0,\"['7', 'New York']\"\n"
     '1,b,"Il dit """,,"[""\\u00e9t\\u00e9""]"\n',
-    "my-set.tsv": 'name\tprompt\ttarget\tintermediates\na\t"Two, then\nthree:"\t0\t7|New York\nb\tIl dit "\t\tété',
+    "my-set.tsv": "name\tprompt\ttarget\tintermediates\n"
+    'a\t"Two, then\nthree:"\t0\t7|New York\nb\tIl dit "\t\tété',
     "lens-eval-my-set.parquet": None,
 }
 

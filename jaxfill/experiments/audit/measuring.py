@@ -153,14 +153,14 @@ def _records(
                 mouth_rank = _best(mouth_ranks, word)
                 record |= {
                     "rank": rank,
-                    "layer": layers[depth],
+                    "layer": layers[int(depth)],
                     "token": tokenizer.show(token),
                     "mouth_rank": mouth_rank,
                     "status": status(rank, mouth_rank),
                     "target_mouth_rank": probe.target and _best(mouth_ranks, probe.target),
                     "restates_target": _restates(word, slot, probe.target),
                     "copy": bool(hits) and hits <= in_prompt,
-                    "unfitted": record["position"] < skip_first,
+                    "unfitted": len(probe.ids) <= skip_first,
                     "controls": controls[column],
                     "control_hits": {name: counts[column] for name, counts in control_hits.items()},
                 }

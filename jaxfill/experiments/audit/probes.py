@@ -35,7 +35,7 @@ class Probe:
 
 @dataclasses.dataclass(frozen=True)
 class Panel:
-    """The words of `members` are scored on all `prompts`: their own first, then any that are only controls."""
+    """The words of `members` are scored on all `prompts`, of which their own come first."""
 
     family: str
     members: list[Probe]

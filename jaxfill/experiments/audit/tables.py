@@ -11,6 +11,7 @@ _LENS_NAMES = {"jacobian": "J", "logit": "logit"}
 _SKIPPED_SHOWN = 5
 
 Columns = dict[str, Callable[[Json], str]]
+Rows = list[tuple[str, str, Json]]  # A family or slot, a lens, and its results.
 
 _STRICT: Columns = {
     "Strict": lambda found: _percent(found["strict"]["rate"]),
@@ -42,12 +43,6 @@ def audit_tables(summary: Json) -> list[RenderableType]:
         for family, results in summary["families"].items()
         for lens, found in results["lenses"].items()
     ]
-    slots = [
-        (slot, lens, found["slots"][slot])
-        for results in summary["families"].values()
-        for slot in results["lenses"]["logit"]["slots"]
-        for lens, found in results["lenses"].items()
-    ]
     parts: list[RenderableType] = [
         f"Audit of {settings['model']}: {settings['protocol']} protocol, sets {summary['sets']}, "
         f"{len(layers)} layers from {layers[0]} to {layers[-1]}.",
@@ -57,7 +52,7 @@ def audit_tables(summary: Json) -> list[RenderableType]:
     ]
     sections = [
         ("Percent of words", "Family", families, _RATES),
-        ("Percent of words, by slot", "Slot", slots, _RATES),
+        *((f"{name}, by slot", "Slot", _slots(of), _RATES) for name, of in summary["families"].items()),
         ("Covert from each mouth rank, and its floor", "Family", families, _series(families, "sweep", "")),
         ("Mean over items, and its floor", "Family", families, _series(families, "pass_at", "pass@")),
         ("What the strict hits are", "Family", families, _DOUBTS),
@@ -76,14 +71,20 @@ def audit_tables(summary: Json) -> list[RenderableType]:
         *parts,
         "",
         f"Hit: in a lens's top {ranks['hit']} at some layer. "
-        f"Shadow: also in the model's own top {ranks['shadow']}. Strict: a hit outside its top {ranks['strict']}.",
+        f"Shadow: also in the model's own top {ranks['shadow']}. "
+        f"Strict: a hit outside its top {ranks['strict']}.",
         "Floor: the same words on other items' prompts. "
         "Net: strict, less copies of the prompt and restated targets.",
         *_notes(summary),
     ]
 
 
-def _series(rows: list[tuple[str, str, Json]], group: str, prefix: str) -> Columns:
+def _slots(results: Json) -> Rows:
+    lenses = results["lenses"]
+    return [(slot, lens, lenses[lens]["slots"][slot]) for slot in lenses["logit"]["slots"] for lens in lenses]
+
+
+def _series(rows: Rows, group: str, prefix: str) -> Columns:
     def column(key: str) -> Callable[[Json], str]:
         return lambda found: f"{_percent(found[group][key]['rate'])} ({_percent(found[group][key]['floor'])})"
 
