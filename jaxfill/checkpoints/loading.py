@@ -20,7 +20,7 @@ from jaxfill.models.decoder import Layers, ResidentLayers
 from jaxfill.models.host import HostModel
 from jaxfill.models.mesh import MeshShape, free_memory, make_mesh, parse_mesh
 from jaxfill.models.model import Model
-from jaxfill.models.placement import Placement, runs_of_like_blocks
+from jaxfill.models.placement import Placement
 from jaxfill.models.streaming import StreamedLayers
 from jaxfill.progress import progress_bar
 
@@ -36,8 +36,8 @@ def load(
 
     `dtype` is `float32` or `bfloat16`; `auto` is bfloat16 for a bfloat16 checkpoint on an accelerator, and
     otherwise float32. `mesh` is like `expert=4,tensor=2`. By default a CPU uses one device, and accelerators
-    split the model as little as leaves room for a fit, the rest being replicas. With `stream`, only a layer or
-    two is held at a time. A model that cannot fit is refused before its weights are downloaded or read.
+    split the model as little as leaves room for a fit, the rest being replicas. With `stream`, only a layer
+    or two is held at a time. A model that cannot fit is refused before its weights are downloaded or read.
     """
     _cache_compiled_programs()
     shape, devices = parse_mesh(mesh) if mesh else None, devices_present()
@@ -61,7 +61,7 @@ def load(
     packed = checkpoint.quantization.int4_group and host.config.moe and setup.dtype == jnp.bfloat16
     kernel = bool(packed) and quant.use_kernel(device_mesh.local_devices[0])
     placement = Placement(device_mesh, setup.dtype, kernel)
-    layers: Layers = StreamedLayers(host.blocks, placement) if stream else _load_layers(host, placement)
+    layers: Layers = StreamedLayers(host, placement) if stream else _load_layers(host, placement)
     return Model(placement.decoder(host, layers), checkpoint)
 
 
@@ -81,9 +81,7 @@ def choose_dtype(dtype: Any, host: HostModel, platform: str) -> Any:
 
 def _load_layers(host: HostModel, placement: Placement) -> ResidentLayers:
     with progress_bar("Loading", len(host.blocks), "layer") as bar:
-        return ResidentLayers(
-            tuple(placement.put_stack(run, bar.update) for run in runs_of_like_blocks(host.blocks))
-        )
+        return ResidentLayers(tuple(placement.put_stack(run, bar.update) for run in host.runs))
 
 
 def _cache_compiled_programs() -> None:

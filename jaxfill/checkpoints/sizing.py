@@ -11,7 +11,7 @@ from jaxfill.errors import JaxfillError
 from jaxfill.models import footprint
 from jaxfill.models.host import HostModel
 from jaxfill.models.mesh import MeshShape, describe_mesh
-from jaxfill.models.placement import bytes_each, runs_of_like_blocks, table_dtype
+from jaxfill.models.placement import bytes_each, table_dtype
 from jaxfill.models.streaming import passing_bytes
 
 # The fit that room is left for: `jaxfill fit` with its defaults.
@@ -55,12 +55,12 @@ class Needs:
         return self.weights + max(self.running, self.fit_state + self.fit_scratch if fit else 0)
 
 
-def needs(host: HostModel, setup: Setup) -> Needs:
+def needs(host: HostModel, setup: Setup, platform: str) -> Needs:
     config, mesh, dtype, itemsize = host.config, setup.mesh, setup.dtype, np.dtype(setup.dtype).itemsize
-    layers = [(bytes_each(run[0], dtype, mesh), len(run)) for run in runs_of_like_blocks(host.blocks)]
+    layers = [(bytes_each(run[0], dtype, mesh), len(run)) for run in host.runs]
     unembedding = host.unembedding.replace(head=None) if config.tied else host.unembedding
     ends = bytes_each(host.embedding, table_dtype(host, dtype), mesh) + bytes_each(unembedding, dtype, mesh)
-    blocks = passing_bytes(host.blocks, dtype, mesh) if setup.stream else sum(map(math.prod, layers))
+    blocks = passing_bytes(host, dtype, mesh) if setup.stream else sum(map(math.prod, layers))
 
     # Logits are computed in float32, so a narrower head may be widened whole.
     widened_head = bytes_each(host.unembedding.head, jnp.float32, mesh) if itemsize < 4 else 0
@@ -68,7 +68,8 @@ def needs(host: HostModel, setup: Setup) -> Needs:
     running = max(widened_head + prompt, 0 if setup.stream else max(layers)[0])
 
     state = footprint.prompt_bytes(config, FIT_LIVE, FIT_SKIP_FIRST, mesh, itemsize)
-    state += 0 if setup.stream else footprint.mean_bytes(config, mesh)  # A streamed fit's are on the host.
+    if platform == "cpu" or not setup.stream:  # A streamed fit keeps its means on the host.
+        state += footprint.mean_bytes(config, mesh)
     least = max(footprint.position_bytes(config, mesh), footprint.row_bytes(config, FIT_LIVE, FIT_SKIP_FIRST))
     # A fit gives scratch up to a quarter of what the weights leave, so its state must fit in the rest.
     return Needs(ends + blocks, running, state, max(least, state // 3))
@@ -90,7 +91,7 @@ def meshes(host: HostModel, devices: Devices) -> list[MeshShape]:
 
 
 def fits(host: HostModel, setup: Setup, devices: Devices, *, fit: bool) -> bool:
-    return needs(host, setup).total(fit=fit) <= devices.free_each(setup.mesh)
+    return needs(host, setup, devices.platform).total(fit=fit) <= devices.free_each(setup.mesh)
 
 
 def first_that_fits(
@@ -104,7 +105,7 @@ def default_setup(host: HostModel, dtype: Any, stream: bool, devices: Devices) -
     """The least model parallelism that leaves room for a fit or, failing that, the mesh that leaves most."""
     return first_that_fits(host, dtype, stream, devices, fit=True) or min(
         (Setup(mesh, dtype, stream) for mesh in meshes(host, devices)),
-        key=lambda setup: needs(host, setup).total(fit=True),
+        key=lambda setup: needs(host, setup, devices.platform).total(fit=True),
     )
 
 
@@ -125,7 +126,7 @@ def choose_setup(
 ) -> Setup:
     """Fills in the mesh if none was given, and refuses a model that cannot run, saying what would work."""
     setup = Setup(mesh, dtype, stream) if mesh else default_setup(host, dtype, stream, devices)
-    needed, free = needs(host, setup).total(fit=False), devices.free_each(setup.mesh)
+    needed, free = needs(host, setup, devices.platform).total(fit=False), devices.free_each(setup.mesh)
     if needed <= free:
         return setup
     advice = " or ".join(other.flags for other in alternatives(host, dtype, devices, fit=False))

@@ -53,7 +53,7 @@ def streamed_groups(prompt_bytes: int, free: int) -> int:
 
 
 def _even_split(total: int, most: int) -> tuple[int, int]:
-    """A number of equal chunks, each from half of `most` up to it, that cover `total` with the least padding."""
+    """The count and size of equal chunks, each over half of `most`, that cover `total` with least padding."""
     most = max(min(most, total), 1)
     size = min(range(most, most // 2, -1), key=lambda size: -total % size)
     return -(-total // size), size

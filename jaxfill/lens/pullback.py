@@ -139,7 +139,7 @@ def _dense_jacobian(mlp: Mlp, slopes: Sequence[Array]) -> Float[Array, "batch po
 def _routed_jacobian(
     moe: Moe, x: Hidden, chosen: Array, mesh: Mesh
 ) -> Float[Array, "batch position embed embed"]:
-    """Sums `weight * d expert + expert * d weight` over each position's experts, reading each of them once."""
+    """Sums `weight * d expert + expert * d weight` over each position's experts, reading each once."""
 
     def weigh(token: Array, choice: Array) -> tuple[Array, Array]:
         weights = moe.router.weigh(moe.router.scores(token), choice)

@@ -52,7 +52,7 @@ def sweep(
     skip_first: int,
     done: Callable[[], Any],
 ) -> Iterator[tuple[int, Group, Jacobians]]:
-    """Yields each group's Jacobians at each source layer, last layer first. Calls `done` after every block."""
+    """Yields each group's Jacobians at each source layer, last layer first. Calls `done` after a block."""
     runs = [_Run(model, group, sources, skip_first) for group in groups]
     for layer, stack, index in model.decoder.layers.walk(range(target + 1)):
         for run in runs:
@@ -114,8 +114,8 @@ class _Run:
         if not error <= (tolerance := CHECK_TOLERANCE[self.model.dtype.name]):
             advice = "Fit in float32." if self.model.dtype != np.float32 else "Try another version of jax."
             raise JaxfillError(
-                f"The fit failed its self-check: at layer {source}, J v differs from an independent JVP by {error:.2g}, "
-                f"and {self.model.dtype} allows {tolerance}. No lens was made. {advice}"
+                f"The fit failed its self-check: at layer {source}, J v differs from an independent JVP "
+                f"by {error:.2g}, and {self.model.dtype} allows {tolerance}. No lens was made. {advice}"
             )
 
 
@@ -137,7 +137,7 @@ def push_tangent(stack: Block, index: int, hidden: Hidden, frame: Frame, tangent
 def identity(
     live: Bool[Array, "batch position"], chunks: Chunks, embed: int, dtype: Any, mesh: Mesh
 ) -> Gradients:
-    """The target's gradient with respect to itself. Chunks take rows in turn, so a device's rows are adjacent."""
+    """The target's own gradient. Chunks take rows in turn, so that a device's rows are adjacent."""
     rows = jnp.arange(chunks.rows) * chunks.row_chunks + jnp.arange(chunks.row_chunks)[:, None]
     return split_rows(
         ((rows[..., None, None, None] == jnp.arange(embed)) & live[..., None]).astype(dtype), mesh

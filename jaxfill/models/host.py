@@ -1,9 +1,12 @@
 """Weights before they reach a device: modules whose leaves are read only when, and where, they are sliced."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxfill.models.block import Block
@@ -57,3 +60,13 @@ class HostModel:
     embedding: Embedding
     blocks: tuple[Block, ...]
     unembedding: Unembedding
+
+    @functools.cached_property
+    def runs(self) -> list[list[Block]]:
+        """Consecutive blocks of one kind and format, which can be stacked."""
+
+        def kind(block: Block) -> Any:
+            leaves, structure = jax.tree.flatten(block)
+            return structure, [(tuple(leaf.shape), np.dtype(leaf.dtype)) for leaf in leaves]
+
+        return [list(run) for _, run in itertools.groupby(self.blocks, kind)]

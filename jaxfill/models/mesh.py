@@ -27,7 +27,8 @@ def parse_mesh(spec: str | MeshShape) -> dict[str, int]:
     for axis, size in ((axis.strip().lower(), str(size).strip()) for axis, size in pairs):
         if axis not in AXES or axis in shape or not size.isdecimal() or int(size) < 1:
             raise JaxfillError(
-                f"Cannot read the mesh {spec!r}. Give each of {', '.join(AXES)} at most once, as in expert=4,tensor=2."
+                f"Cannot read the mesh {spec!r}. Give each of {', '.join(AXES)} at most once, "
+                "as in expert=4,tensor=2."
             )
         shape[axis] = int(size)
     return {axis: shape.get(axis, 1) for axis in AXES}

@@ -91,7 +91,7 @@ class Experts(struct.PyTreeNode):
             for array, fill in [(chosen, ABSENT), *((array, 0) for array in per_token)]
         ]
         specs = (self.partition_specs(mesh.shape), *[by_token] * len(padded))
-        # Varying-axis checks are off because they type argsort's result as replicated, which corrupts gradients.
+        # Varying-axis checks would type argsort's result as replicated, which corrupts gradients.
         sharded = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=by_token, check_vma=False)
         return sharded(self, *padded)[:tokens]
 

@@ -1,7 +1,6 @@
 """Putting weights on the mesh: how each is split, which dtype it takes, and how layers are stacked."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,12 +76,6 @@ def shapes_of(tree: Any, depth: int | None = None) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*leading, *leaf.shape), leaf.dtype), tree)
 
 
-def runs_of_like_blocks(blocks: tuple[Block, ...]) -> list[list[Block]]:
-    return [
-        list(run) for _, run in itertools.groupby(blocks, lambda block: jax.tree.flatten(shapes_of(block)))
-    ]
-
-
 def table_dtype(host: HostModel, dtype: Any) -> Any:
     """An untied embedding is only ever looked up, so widening it would waste memory."""
     stored = host.embedding.tokens.weight.dtype  # type: ignore[union-attr]
@@ -122,7 +115,7 @@ class Placement:
         return _prepare_in_place(self._read(tree), self)
 
     def put_layer(self, part: Any) -> Any:
-        """A block, or its experts, as a stack of one. It is converted a weight at a time, never held twice."""
+        """A block, or its experts, as a stack of one. Converting weight by weight never holds it twice."""
         stack = prepare(_as_stack(part), self.dtype)
 
         def put(weight: Any, shardings: Any) -> Any:
@@ -156,7 +149,7 @@ class Placement:
 
     def abstract_decoder(self, host: HostModel) -> Decoder:
         """A resident decoder with no weights allocated, to compile against."""
-        stacks = tuple(self.abstract(shapes_of(run[0], len(run))) for run in runs_of_like_blocks(host.blocks))
+        stacks = tuple(self.abstract(shapes_of(run[0], len(run))) for run in host.runs)
         embedding = Placement(self.mesh, table_dtype(host, self.dtype)).abstract(shapes_of(host.embedding))
         unembedding = self.abstract(shapes_of(host.unembedding))
         return Decoder(embedding, ResidentLayers(stacks), unembedding, host.config, self.mesh, self.dtype)

@@ -10,28 +10,29 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfill.errors import JaxfillError
 from jaxfill.models.block import Block
 from jaxfill.models.decoder import Pass, State, run_stack
-from jaxfill.models.host import selected
+from jaxfill.models.host import HostModel, selected
 from jaxfill.models.mesh import MeshShape
 from jaxfill.models.moe import ABSENT, Experts, Moe
-from jaxfill.models.placement import Placement, bytes_each, runs_of_like_blocks
+from jaxfill.models.placement import Placement, bytes_each
 
 
-def passing_bytes(blocks: tuple[Block, ...], dtype: Any, mesh_shape: MeshShape) -> int:
+def passing_bytes(host: HostModel, dtype: Any, mesh_shape: MeshShape) -> int:
     """Two layers, and a third of one for a stack of expert matrices that is changing its layout."""
-    return max(bytes_each(run[0], dtype, mesh_shape) for run in runs_of_like_blocks(blocks)) * 7 // 3
+    return max(bytes_each(run[0], dtype, mesh_shape) for run in host.runs) * 7 // 3
 
 
 class StreamedLayers:
     resident = False
 
-    def __init__(self, blocks: tuple[Block, ...], placement: Placement) -> None:
-        self._blocks = blocks
+    def __init__(self, host: HostModel, placement: Placement) -> None:
+        self._blocks = host.blocks
         self._placement = placement
-        self.passing_bytes = passing_bytes(blocks, placement.dtype, placement.mesh.shape)
+        self.passing_bytes = passing_bytes(host, placement.dtype, placement.mesh.shape)
 
     def walk(self, layers: Iterable[int]) -> Iterator[tuple[int, Block, int]]:
         for layer, stack in _prefetched(layers, lambda layer: self._placement.put_layer(self._blocks[layer])):
@@ -42,50 +43,59 @@ class StreamedLayers:
             raise JaxfillError(
                 "A streamed model cannot run under jax.grad or jax.jit. Load it with stream=False."
             )
-        valid = np.asarray(the_pass.frame.valid)
-
-        def on_demand(block: Block) -> bool:
-            """Whether many experts are likely to go unchosen, as they do in decoding."""
-            if not isinstance(block.mlp, Moe):
-                return False
-            router = block.mlp.router.config
-            return valid.shape[1] == 1 or valid.sum() * router.top_k <= router.experts
+        on_demand = self._leaves_experts_idle(np.asarray(the_pass.frame.valid))
+        # Edits go to the devices once, and every decoding step then meets the same compiled programs.
+        the_pass = jax.device_put(the_pass, NamedSharding(self._placement.mesh, PartitionSpec()))
 
         def load(layer: int) -> Block:
             block = self._blocks[layer]
-            return self._placement.put_layer(
-                _with_experts(block, self._experts(layer, [])) if on_demand(block) else block
-            )
+            return self._placement.put_layer(_with_experts(block, None) if layer in on_demand else block)
 
+        experts = None
         with contextlib.closing(_prefetched(range(len(self._blocks)), load)) as stacks:
             for layer, stack in stacks:
-                step = self._run_with_chosen_experts if on_demand(self._blocks[layer]) else run_stack
-                # Waiting keeps loading from running ahead and piling layers up.
-                state, _ = jax.block_until_ready(step(stack, layer, state, the_pass))
+                if layer in on_demand:
+                    state, experts = self._run_on_demand(stack, layer, state, the_pass, experts)
+                else:
+                    state, _ = run_stack(stack, layer, state, the_pass)
+                jax.block_until_ready(state)  # Or loading would run ahead and pile layers up.
         return state
 
-    def _run_with_chosen_experts(
-        self, stack: Block, layer: int, state: State, the_pass: Pass
-    ) -> tuple[State, Any]:
-        """Runs the block with no experts to learn which it chooses, and again with those.
+    def _leaves_experts_idle(self, valid: np.ndarray) -> set[int]:
+        """The layers in which many experts are likely to go unchosen, as they do in decoding."""
+        routers = {
+            n: block.mlp.router.config for n, block in enumerate(self._blocks) if isinstance(block.mlp, Moe)
+        }
+        return {
+            layer
+            for layer, router in routers.items()
+            if valid.shape[1] == 1 or valid.sum() * router.top_k <= router.experts
+        }
 
-        The second run is another program, whose rounding could break a near-tie otherwise. Then a third follows.
+    def _run_on_demand(
+        self, stack: Block, layer: int, state: State, the_pass: Pass, experts: Experts | None
+    ) -> tuple[State, Experts]:
+        """Runs the block once to learn which experts it chooses, and again with those.
+
+        The choice does not depend on the `experts` that the first run has, so the last layer's will do.
+        A run that is compiled for more experts could round a near-tie otherwise; then a third follows.
         """
+        experts = experts or self._placement.put_layer(self._experts(layer, []))
         loaded = {ABSENT}
         while True:
-            after, chosen = run_stack(stack, layer, state, the_pass)
+            after, chosen = run_stack(_with_experts(stack, experts), layer, state, the_pass)
             if (wanted := set(np.unique(chosen).tolist())) <= loaded:
-                return after, chosen
+                return after, experts
             loaded |= wanted
+            _free(experts)
             experts = self._placement.put_layer(self._experts(layer, sorted(loaded - {ABSENT})))
-            stack = _with_experts(stack, experts)
 
     def _experts(self, layer: int, wanted: list[int]) -> Experts:
         """Only the `wanted` experts, in one of a few sizes so that few programs are compiled."""
         moe, count = self._blocks[layer].mlp, self._placement.mesh.shape["expert"]
         assert isinstance(moe, Moe)
         experts, total = moe.experts, moe.router.config.experts
-        while count < len(wanted):
+        while count < max(len(wanted), moe.router.config.top_k):
             count = min(2 * count, total)
         slots = np.full(total, ABSENT, np.int32)
         slots[wanted] = np.arange(len(wanted))
@@ -95,7 +105,7 @@ class StreamedLayers:
         return experts.replace(gate=gate, up=up, down=down, slots=slots)
 
 
-def _with_experts(block: Block, experts: Experts) -> Block:
+def _with_experts(block: Block, experts: Experts | None) -> Block:
     return block.replace(mlp=block.mlp.replace(experts=experts))
 
 
@@ -109,6 +119,10 @@ def _prefetched(
             stack = pending.pop().result()
             pending += [reader.submit(load, following) for following in order[place + 1 : place + 2]]
             yield layer, stack
-            # The caller's loop variable still refers to it, and would keep a third layer alive.
-            for array in jax.tree.leaves(stack):
-                array.delete()
+            _free(stack)
+
+
+def _free(weights: Any) -> None:
+    """Dropping a reference is not enough: a caller's loop variable would keep a third layer alive."""
+    for array in jax.tree.leaves(weights):
+        array.delete()

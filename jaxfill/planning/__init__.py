@@ -1,0 +1,1 @@
+"""`jaxfill plan`: what a model needs, worked out from its config alone."""
