@@ -7,23 +7,35 @@ from jaxfill.errors import JaxfillError
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from jaxfill.checkpoints.loading import load
-    from jaxfill.lens.fit import fit
-    from jaxfill.lens.lens import Lens
-    from jaxfill.lens.reading import read
-    from jaxfill.models import edits
-    from jaxfill.text.corpus import load_corpus
+    from jaxfill.checkpoints.convert import convert as convert
+    from jaxfill.checkpoints.loading import load as load
+    from jaxfill.experiments.audit import run_audit as run_audit
+    from jaxfill.lens.directions import direction as direction
+    from jaxfill.lens.fit import fit as fit
+    from jaxfill.lens.intervention import compare as compare
+    from jaxfill.lens.lens import Lens as Lens
+    from jaxfill.lens.merging import merge as merge
+    from jaxfill.lens.reading import read as read
+    from jaxfill.models import edits as edits
+    from jaxfill.planning.plan import plan as plan
+    from jaxfill.text.corpus import load_corpus as load_corpus
 
 # Imported on first use, so that `jaxfill --help` does not wait for JAX.
 _HOMES = {
+    "convert": "checkpoints.convert",
     "load": "checkpoints.loading",
-    "edits": "models",
+    "run_audit": "experiments.audit",
+    "direction": "lens.directions",
     "fit": "lens.fit",
+    "compare": "lens.intervention",
     "Lens": "lens.lens",
+    "merge": "lens.merging",
     "read": "lens.reading",
+    "edits": "models",
+    "plan": "planning.plan",
     "load_corpus": "text.corpus",
 }
-__all__ = ["JaxfillError", "Lens", "edits", "fit", "load", "load_corpus", "read"]
+__all__ = ["JaxfillError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

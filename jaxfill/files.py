@@ -20,7 +20,10 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
+        scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # Some writers make their files private, whatever the user's umask.
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(target)

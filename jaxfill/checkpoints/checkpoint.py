@@ -40,6 +40,7 @@ class Checkpoint:
         weight_map: WeightMap,
         quantization: Quantization,
         original: Fingerprint | None = None,
+        quantized: str | None = None,
     ) -> None:
         self.name, self.folder, self.quantization = name, folder, quantization
         config, stored = _settle_tying(config, stored, weight_map)
@@ -47,7 +48,7 @@ class Checkpoint:
         self.host = assemble(config, tensors)
         tensors.finish(name)
         self.weights = tensors.weights
-        self._original = original
+        self._original, self.quantized = original, quantized
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -77,7 +78,9 @@ def open_checkpoint(name: PathLike) -> Checkpoint:
     config, weight_map, quantization = _describe(folder / "config.json", manifest)
     if manifest:
         stored, original = manifest.open_tensors(folder), manifest.source.fingerprint
-        return Checkpoint(str(name), folder, config, stored, weight_map, quantization, original)
+        return Checkpoint(
+            str(name), folder, config, stored, weight_map, quantization, original, manifest.quantize
+        )
     folder = hub.model_folder(name)
     return Checkpoint(str(name), folder, config, map_tensors(folder), weight_map, quantization)
 

@@ -54,7 +54,7 @@ def convert(model: PathLike, out: PathLike, *, quantize: str | None = None) -> C
     manifest = Manifest(
         written_by=f"jaxfill {jaxfill.__version__}",
         source=_identify(source, small_files),
-        quantize=quantize,
+        quantize=quantize or source.quantized,
         quantization=packing,
     )
     with destination.claimed(folder) as earlier:

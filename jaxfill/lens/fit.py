@@ -63,7 +63,9 @@ def fit(
     if (prompts is not None and prompts < 1) or (converge is not None and not converge > 0):
         raise JaxfillError("The number of prompts and the convergence threshold must be positive.")
     rows = _usable_prompts(model, load_corpus() if texts is None else texts, prompts, max_tokens, skip_first)
-    estimator = Estimator(max_tokens=max_tokens, skip_first=skip_first, dtype=model.dtype.name)
+    estimator = Estimator(
+        max_tokens=max_tokens, skip_first=skip_first, dtype=model.dtype.name, quantized=model.origin.quantized
+    )
     lens = _empty_lens(
         model, sources, target, estimator, corpus_name or ("builtin" if texts is None else "given texts")
     )

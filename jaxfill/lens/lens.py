@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +26,13 @@ class Lens:
     # The mean over prompts of +J for the first half and -J for the second. With J it gives each half's mean.
     contrasts: Matrices = dataclasses.field(default_factory=dict)
     biases: dict[int, Float[np.ndarray, " embed_out"]] = dataclasses.field(default_factory=dict)
-    _bound: Model | None = None
+    _bound: weakref.ref[Model] | None = None  # Weak, so that a lens does not keep a model in memory.
 
     def __repr__(self) -> str:
         return f"<Lens: {self.label}>"
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_bound": None}
 
     @classmethod
     def load(cls, source: PathLike, model: Model | None = None) -> "Lens":
@@ -85,7 +89,7 @@ class Lens:
 
     def bound_to(self, model: Model) -> "Lens":
         """This lens, checked against `model`. The same model in another dtype, or converted, is accepted."""
-        if self._bound is model:
+        if self._bound and self._bound() is model:
             return self
         config, made = model.config, self.provenance
         target = self.target_layer + config.layers * (self.target_layer < 0)
@@ -108,8 +112,13 @@ class Lens:
             raise JaxfillError(
                 f"This lens was fitted on {made.model or 'another model'}, not {model.name}: {difference}."
             )
+        if (fitted_on := made.estimator and made.estimator.quantized) != model.origin.quantized:
+            weights = (fitted_on or "original", model.origin.quantized or "original")
+            logger.warning(
+                "This lens was fitted on the model's %s weights, and is used on its %s ones.", *weights
+            )
         jacobians = {layer: matrix for layer, matrix in self.jacobians.items() if layer != target}
-        return dataclasses.replace(self, jacobians=jacobians, target_layer=target, _bound=model)
+        return dataclasses.replace(self, jacobians=jacobians, target_layer=target, _bound=weakref.ref(model))
 
 
 def _differ_by_name(fitted_on: str, loaded: str) -> bool:

@@ -17,6 +17,7 @@ class Estimator(pydantic.BaseModel, frozen=True):
     max_tokens: int
     skip_first: int
     dtype: str
+    quantized: str | None = None  # By `jaxfill convert`, which leaves the model's fingerprint as it was.
 
 
 class Provenance(pydantic.BaseModel, frozen=True):

@@ -1,6 +1,7 @@
 """Reading prompts through a lens, with each token judged against what the model is about to say."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -17,7 +18,7 @@ from jaxfill.models.prompts import Prompts
 from jaxfill.models.selection import Indices, is_per_row, resolve, resolve_layers
 from jaxfill.text.terminal import LOG_WIDTH, as_text
 from jaxfill.text.tokenizer import Tokenizer
-from jaxfill.text.words import WordToken, word_token
+from jaxfill.text.words import WordToken, loose_spelling, word_token
 
 HIT_RANK = 10  # A token is read if its lens rank is below this,
 SHADOW_RANK = 10  # is a shadow if its mouth rank is below this,
@@ -66,12 +67,6 @@ class Reading:
     mouth_tokens: Int[np.ndarray, "position top"]
     tokenizer: Tokenizer
 
-    def __post_init__(self) -> None:
-        first_seen: dict[bytes, int] = {}
-        for position, token in enumerate(self.ids):
-            first_seen.setdefault(self._spelling(token), position)
-        object.__setattr__(self, "_first_seen", first_seen)
-
     def top(self, layer: int, position: int = -1) -> list[Sighting]:
         cell = self._cell(layer, position)
         return self._sightings(
@@ -86,6 +81,7 @@ class Reading:
     def to_json(self) -> dict[str, Any]:
         show = self.tokenizer.show
         return {
+            "format_version": 1,
             "model": self.model,
             "lens": self.lens,
             "ids": self.ids,
@@ -127,7 +123,7 @@ class Reading:
         return self.layers.index(layer), self.positions.index(position)
 
     def _sightings(self, column: int, ids: Any, ranks: np.ndarray, mouth_ranks: np.ndarray) -> list[Sighting]:
-        first_seen, position = vars(self)["_first_seen"], self.positions[column]
+        position = self.positions[column]
         return [
             Sighting(
                 int(token),
@@ -135,14 +131,15 @@ class Reading:
                 rank,
                 mouth_rank,
                 status(rank, mouth_rank),
-                first_seen.get(self._spelling(token), len(self.ids)) <= position,
+                self._first_seen.get(loose_spelling(self.tokenizer, token), len(self.ids)) <= position,
             )
             for token, rank, mouth_rank in zip(ids, ranks.tolist(), mouth_ranks.tolist(), strict=True)
         ]
 
-    def _spelling(self, token: int) -> bytes:
-        spelling = self.tokenizer.token_bytes(token)
-        return spelling.strip().lower() or spelling
+    @functools.cached_property
+    def _first_seen(self) -> dict[bytes, int]:
+        backwards = reversed(list(enumerate(self.ids)))
+        return {loose_spelling(self.tokenizer, token): position for position, token in backwards}
 
 
 @overload

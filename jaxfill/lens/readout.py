@@ -112,8 +112,14 @@ def _score(
     top_logits, top_tokens = jax.lax.top_k(logits, top_k)
 
     def count_above(pool: Array, ids: Array) -> Array:
-        own = jnp.take_along_axis(logits, ids, axis=1)
-        return (pool[:, None, :] > own[:, :, None]).sum(-1, dtype=jnp.int32)
+        def count(row: tuple[Array, Array]) -> Array:
+            return (row[0] > row[1][:, None]).sum(-1, dtype=jnp.int32)
+
+        rows = pool, jnp.take_along_axis(logits, ids, axis=1)
+        # On a CPU, XLA stores all the comparisons before it adds them up, so it gets a row at a time.
+        return jax.lax.platform_dependent(
+            rows, cpu=functools.partial(jax.lax.map, count), default=jax.vmap(count)
+        )
 
     finite = jnp.isfinite(logits.sum(-1))
     return finite, top_tokens, top_logits, count_above(logits, tokens), count_above(top_logits, screened)

@@ -25,7 +25,9 @@ from jaxfill.text.tokenizer import Tokenizer
 
 
 class Origin(Protocol):
-    """What a model needs from its checkpoint besides weights. Both are read on first use."""
+    """What a model needs from its checkpoint besides weights. The properties are read on first use."""
+
+    quantized: str | None  # The format that `jaxfill convert` rounded the fingerprinted weights to, if any.
 
     @property
     def name(self) -> str: ...

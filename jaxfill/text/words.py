@@ -66,6 +66,12 @@ def is_blank(tokenizer: Tokenizer, token_id: int) -> bool:
     return not tokenizer.decode([token_id]).strip()
 
 
+def loose_spelling(tokenizer: Tokenizer, token_id: int) -> bytes:
+    """A token's text without case or surrounding blanks, by which a readout counts as a copy of the prompt."""
+    spelling = tokenizer.token_bytes(token_id)
+    return spelling.strip().lower() or spelling
+
+
 def _only_token(tokenizer: Tokenizer, spelling: str) -> int | None:
     ids = tokenizer.encode(spelling, bos=False)
     return ids[0] if len(ids) == 1 and not is_blank(tokenizer, ids[0]) else None

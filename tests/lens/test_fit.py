@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import time
@@ -47,9 +48,16 @@ def interrupted_fit(monkeypatch, after, *arguments, **options):
         jaxfill.fit(*arguments, **options)
 
 
-@pytest.mark.parametrize(("name", "layers"), [("gpt2", [9, 10]), ("smollm2-135m", [27, 28])])
-def test_late_layers_of_real_models_match_the_reference_jacobians(reference_data, name, layers):
-    """benchmarks/reference_jacobians.py checks every layer, which takes minutes."""
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [
+        ("gpt2", [9, 10]),
+        ("smollm2-135m", [27, 28]),
+        pytest.param("gpt2", range(11), marks=pytest.mark.slow),
+        pytest.param("smollm2-135m", range(29), marks=pytest.mark.slow),
+    ],
+)
+def test_real_models_match_the_reference_jacobians(reference_data, name, layers):
     with safe_open(reference_data / "golden" / f"{name}.safetensors", "numpy") as file:
         about, ids, probes, expected = (
             file.metadata(),
@@ -58,8 +66,7 @@ def test_late_layers_of_real_models_match_the_reference_jacobians(reference_data
     model, max_tokens = jaxfill.load(about["model"]), int(about["max_tokens"])
     assert model.encode(about["text"])[0][:max_tokens].tolist() == ids.ravel().tolist()
     lens = jaxfill.fit(model, [about["text"]], max_tokens=max_tokens, layers=layers)
-    for layer in layers:
-        assert relative_error(lens.jacobians[layer] @ probes, expected[layer]) < 1e-3
+    assert max(relative_error(lens.jacobians[layer] @ probes, expected[layer]) for layer in layers) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "kimi_k2"])
@@ -139,7 +146,8 @@ def test_an_interrupted_fit_resumes_to_the_same_bits(model, tmp_path, monkeypatc
 def test_a_killed_command_resumes(model, tiny_folder, tmp_path, cli):
     out = tmp_path / "lens.safetensors"
     arguments = ["fit", "--model", tiny_folder("llama"), "--out", out, "--max_tokens=24", "--skip_first=4"]
-    with subprocess.Popen([sys.executable, "-m", "jaxfill", *arguments]) as process:
+    as_users_run_it = os.environ | {"XLA_FLAGS": ""}
+    with subprocess.Popen([sys.executable, "-m", "jaxfill", *arguments], env=as_users_run_it) as process:
         while process.poll() is None and not list(tmp_path.glob("*.partial")):
             time.sleep(0.005)
         process.kill()

@@ -21,6 +21,7 @@ from jaxfill.models.model import Model
 from jaxfill.models.prompts import padded
 from jaxfill.progress import progress_bar
 from jaxfill.text.tokenizer import Tokenizer
+from jaxfill.text.words import loose_spelling
 
 # Bounds the residuals held at once, yet takes a streamed model through all six families together.
 _PANELS_PER_PASS = 8
@@ -144,12 +145,12 @@ def _records(
     control_hits = {name: (met & panel.is_control).sum(0).tolist() for name, met in crossed.items()}
     columns = iter(range(len(controls)))
     for probe, ranks, mouth_ranks in zip(panel.members, seen.own, mouth.own, strict=False):
-        in_prompt = {_spelling(tokenizer, token) for token in probe.ids}
+        in_prompt = {loose_spelling(tokenizer, token) for token in probe.ids}
         for word, slot, column in zip(probe.words, probe.item.slots, columns, strict=False):
             record = {"family": panel.family, "lens": lens} | _trial(tokenizer, probe, word, slot)
             if word.read_as:
                 rank, depth, token = min((int(ranks[t].min()), ranks[t].argmin(), t) for t in word.read_as)
-                hits = {_spelling(tokenizer, t) for t in word.read_as if ranks[t].min() < HIT_RANK}
+                hits = {loose_spelling(tokenizer, t) for t in word.read_as if ranks[t].min() < HIT_RANK}
                 mouth_rank = _best(mouth_ranks, word)
                 record |= {
                     "rank": rank,
@@ -188,16 +189,3 @@ def _best(mouth_ranks: dict[int, np.ndarray], word: Word) -> int:
 
 def _restates(word: Word, slot: str, target: Word | None) -> bool:
     return target is not None and (slot == "answer" or not set(word.read_as).isdisjoint(target.read_as))
-
-
-def _spelling(tokenizer: Tokenizer, token: int) -> bytes:
-    return tokenizer.token_bytes(token).strip().lower()
-
-
-def _strict_blocks(panel: Panel, strict: np.ndarray) -> Iterator[tuple[str | None, np.ndarray]]:
-    """Sums the hits over each item's words: over all of them, under None, and over those of each slot."""
-    slots = np.array([slot for probe in panel.members for slot in probe.item.slots])
-    starts = np.cumsum([0, *(len(probe.words) for probe in panel.members[:-1])])
-    for slot in (None, *dict.fromkeys(slots.tolist())):
-        hits = strict if slot is None else strict & (slots == slot)
-        yield slot, np.add.reduceat(hits, starts, axis=1, dtype=np.int8)

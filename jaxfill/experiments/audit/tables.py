@@ -1,4 +1,4 @@
-"""The audit's summary, for the terminal."""
+"""The audit's summary, as tables of text, for the terminal and the report."""
 
 from collections.abc import Callable, Iterator
 
@@ -37,46 +37,43 @@ _DOUBTS: Columns = {
 
 def audit_tables(summary: Json) -> list[RenderableType]:
     """Headings, tables and notes, to pass to `jaxfill.text.terminal.show`."""
-    settings, ranks, layers = summary["settings"], summary["thresholds"], summary["layers"]
-    families = [
-        (family, lens, found)
-        for family, results in summary["families"].items()
-        for lens, found in results["lenses"].items()
-    ]
-    parts: list[RenderableType] = [
+    parts: list[RenderableType] = [*headings(summary)]
+    for title, header, rows in sections(summary):
+        parts += ["", plain(title, "bold"), table(header, rows)]
+    return [*parts, "", *notes(summary)]
+
+
+def headings(summary: Json) -> list[str]:
+    settings, layers = summary["settings"], summary["layers"]
+    return [
         f"Audit of {settings['model']}: {settings['protocol']} protocol, sets {summary['sets']}, "
         f"{len(layers)} layers from {layers[0]} to {layers[-1]}.",
         f"J is a {summary['lens']['label']}."
         if summary["lens"]
         else "No Jacobian lens was given, so only the logit lens was audited. Pass --lens to audit both.",
     ]
-    sections = [
+
+
+def sections(summary: Json) -> Iterator[tuple[str, list[str], list[list[str]]]]:
+    """Each table's title, header and rows."""
+    families = [
+        (family, lens, found)
+        for family, results in summary["families"].items()
+        for lens, found in results["lenses"].items()
+    ]
+    for title, subject, rows, columns in [
         ("Percent of words", "Family", families, _RATES),
         *((f"{name}, by slot", "Slot", _slots(of), _RATES) for name, of in summary["families"].items()),
         ("Covert from each mouth rank, and its floor", "Family", families, _series(families, "sweep", "")),
         ("Mean over items, and its floor", "Family", families, _series(families, "pass_at", "pass@")),
         ("What the strict hits are", "Family", families, _DOUBTS),
-    ]
-    for title, subject, rows, columns in (section for section in sections if section[2]):
-        cells = (
-            [
-                name if lens == rows[0][1] else "",
-                _LENS_NAMES[lens],
-                *(cell(found) for cell in columns.values()),
-            ]
+    ]:
+        cells = [
+            [name * (lens == rows[0][1]), _LENS_NAMES[lens], *(cell(found) for cell in columns.values())]
             for name, lens, found in rows
-        )
-        parts += ["", plain(title, "bold"), table([subject, "Lens", *columns], cells)]
-    return [
-        *parts,
-        "",
-        f"Hit: in a lens's top {ranks['hit']} at some layer. "
-        f"Shadow: also in the model's own top {ranks['shadow']}. "
-        f"Strict: a hit outside its top {ranks['strict']}.",
-        "Floor: the same words on other items' prompts. "
-        "Net: strict, less copies of the prompt and restated targets.",
-        *_notes(summary),
-    ]
+        ]
+        if cells:
+            yield title, [subject, "Lens", *columns], cells
 
 
 def _slots(results: Json) -> Rows:
@@ -91,7 +88,14 @@ def _series(rows: Rows, group: str, prefix: str) -> Columns:
     return {prefix + key: column(key) for key in rows[0][2][group]}
 
 
-def _notes(summary: Json) -> Iterator[str]:
+def notes(summary: Json) -> Iterator[str]:
+    ranks = summary["thresholds"]
+    yield (
+        f"Hit: in a lens's top {ranks['hit']} at some layer. Shadow: also in the model's own top "
+        f"{ranks['shadow']}. Strict: a hit outside its top {ranks['strict']}."
+    )
+    yield "Floor: the same words on other items' prompts."
+    yield "Net: strict, less copies of the prompt and restated targets."
     if summary["lens"]:
         first = summary["lens"]["skip_first"]
         yield f"Unfitted: read before position {first}, where the lens was not fitted."

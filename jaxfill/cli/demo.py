@@ -1,0 +1,49 @@
+"""Fits a quick lens on a small model, reads one prompt, audits both lenses and writes a report.
+
+It takes a few minutes on a laptop, and running it again reuses the lens.
+"""
+
+from pathlib import Path
+
+from absl import flags
+
+from jaxfill import app
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Most of a Jacobian's variance is shared by a prompt's positions, so many short prompts beat a few long ones.
+_PROMPTS, _TOKENS = 12, 32
+_PROMPT = "She had worked on the thesis for three years, and today she would finally hand it to her proffesor"
+_TRACKED = "professor"
+
+
+def define(values: app.Flags) -> None:
+    app.define_model(values, default=_MODEL)
+    flags.DEFINE_string("out", "jaxfill-demo", "The folder to write.", values)
+    flags.DEFINE_bool("overwrite", False, "Replace another lens or run that is in --out.", values)
+
+
+def main(values: app.Flags) -> None:
+    from jaxfill.cli.fit import show_lens
+    from jaxfill.experiments.audit import audit_tables, run_audit
+    from jaxfill.files import write_json
+    from jaxfill.lens.fit import fit
+    from jaxfill.lens.reading import read
+    from jaxfill.lens.reading_text import reading_tables
+    from jaxfill.report.page import READING, report_folders
+    from jaxfill.text.terminal import console, plain, show
+
+    out = Path(values.out).expanduser()
+    lens_path = out / "quick-lens.safetensors"
+    show(plain(f"1. Fitting a quick lens on {values.model}: {_PROMPTS} prompts of {_TOKENS} tokens", "bold"))
+    model = app.load_model(values)
+    lens = fit(model, prompts=_PROMPTS, max_tokens=_TOKENS, out=lens_path, overwrite=values.overwrite)
+    show_lens(lens, str(lens_path))
+
+    show("", plain(f"2. Reading: {_PROMPT}", "bold"))
+    reading = read(model, _PROMPT, lens, track=_TRACKED)
+    show(*reading_tables(reading, console().width, reading.positions[-1:]))
+
+    show("", plain("3. Auditing", "bold"))
+    show(*audit_tables(run_audit(model, lens, out=out, overwrite=values.overwrite).summary))
+    write_json(out / READING, reading.to_json())
+    show("", f"Wrote {report_folders([out])}. For numbers to publish, fit a full lens with `jaxfill fit`.")

@@ -1,0 +1,1 @@
+"""Offline HTML pages of readings and run folders."""
