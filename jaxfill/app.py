@@ -81,6 +81,11 @@ def define_indices(name: str, about: str, values: Flags) -> None:
     flags.DEFINE(_IndexParser(), name, None, f"{about} Such as 3,8-12; -1 is the last.", values)
 
 
+def options(values: Flags, *names: str) -> dict[str, Any]:
+    """Flags as the keyword arguments of a command's Python twin."""
+    return {name: values[name].value for name in names}
+
+
 def load_model(values: Flags) -> "Model":
     from jaxfill.checkpoints.loading import load
 

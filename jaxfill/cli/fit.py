@@ -57,7 +57,7 @@ def main(values: app.Flags) -> None:
         "out",
         "overwrite",
     )
-    options = {name: values[name].value for name in passed_on}
+    options = app.options(values, *passed_on)
     show_lens(
         fit(app.load_model(values), texts, converge=converge, corpus_name=values.corpus, **options),
         values.out,

@@ -45,7 +45,7 @@ def main(values: app.Flags) -> None:
 
     model, lens = app.load_model_and_lens(values)
     prompt = prompt_text(values, model)
-    sampling = {name: values[name].value for name in ("max_tokens", "temperature", "seed")}
+    sampling = app.options(values, "max_tokens", "temperature", "seed")
     if not edit:
         (text,) = model.generate(prompt, **sampling).texts
         return print(json.dumps({"clean": text})) if values.json else show(text)
@@ -58,7 +58,8 @@ def main(values: app.Flags) -> None:
     return show(
         f"{model.name}, edited along the {lens.label if lens else 'logit lens'}",
         *(describe_word(word, model.tokenizer) for word in result.words),
-        f"At layers {','.join(map(str, result.layers))}, the edit averages {result.relative_size:.1%} of the residual's norm.\n",
+        f"Layers: {','.join(map(str, result.layers))}",
+        f"The edit averages {result.relative_size:.1%} of the residual's norm, and so does the control.\n",
         table(["clean", "edited", "matched control"], [[result.clean, result.edited, result.control]]),
     )
 

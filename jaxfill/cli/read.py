@@ -26,7 +26,7 @@ def main(values: app.Flags) -> None:
     from jaxfill.text.terminal import console, show
 
     model, lens = app.load_model_and_lens(values)
-    options = {name: values[name].value for name in ("track", "layers", "positions", "top_k")}
+    options = app.options(values, "track", "layers", "positions", "top_k")
     reading = read(model, prompt_text(values, model), lens, **options)
     if values.html:
         from jaxfill.report.page import write_report

@@ -65,7 +65,7 @@ def _detail(reading: "Reading", position: int, columns: int) -> Iterator[Rendera
     mouth = reading.mouth_tokens[reading.positions.index(position)]
     yield f"\nPosition {_heading(reading, position)}. About to say: {'  '.join(map(reading.tokenizer.show, mouth[:5]))}"
     count = min(columns, len(mouth))
-    rows = (
+    rows: Iterator[list[str | Text]] = (
         [
             str(layer),
             *map(_token, reading.top(layer, position)[:count]),

@@ -110,12 +110,10 @@ class Cache(struct.PyTreeNode):
 
     def _mask(self, positions: Selection | None, layers: Indices | None) -> np.ndarray:
         mask = np.zeros(next(iter(self.entries.values())).shape[:3], bool)
-        chosen_layers = resolve_layers(layers, len(mask))
+        chosen_layers = np.array(resolve_layers(layers, len(mask)))[:, None]
         rows = per_row(slice(None) if positions is None else positions, len(self.lengths), "positions")
         for row, (chosen, length) in enumerate(zip(rows, self.lengths, strict=True)):
-            mask[np.ix_(chosen_layers, [row], resolve(chosen, length, f"cached positions of row {row}"))] = (
-                True
-            )
+            mask[chosen_layers, row, resolve(chosen, length, f"cached positions of row {row}")] = True
         return mask
 
     def _where(self, mask: np.ndarray, new: dict) -> "Cache":

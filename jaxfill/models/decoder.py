@@ -14,7 +14,7 @@ from jaxfill.models.attention import entry_shapes
 from jaxfill.models.block import Block, Hidden
 from jaxfill.models.cache import Entries, LayerCache, resized
 from jaxfill.models.config import ModelConfig
-from jaxfill.models.edits import PlacedEdit
+from jaxfill.models.edit_map import PlacedEdit
 from jaxfill.models.layers import Embedding, Frame, Unembedding
 from jaxfill.models.mesh import split_batch, split_cache
 from jaxfill.models.moe import ABSENT
@@ -60,7 +60,7 @@ class Layers(Protocol):
     def run(self, state: State, the_pass: Pass) -> State: ...
 
     def walk(self, layers: Iterable[int]) -> Iterator[tuple[int, Block, int]]:
-        """Yields each layer with a stack that holds it and its index there. A stack may be freed at the next."""
+        """Yields each layer, a stack that holds it until the next is asked for, and its index there."""
 
 
 class ResidentLayers(struct.PyTreeNode):

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxfill.models.cache import Cache, Entries
 from jaxfill.models.decoder import Decoder, Pass, begin, compiled
-from jaxfill.models.edits import PlacedEdit
+from jaxfill.models.edit_map import PlacedEdit
 from jaxfill.models.layers import Frame
 
 

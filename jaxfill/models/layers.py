@@ -4,7 +4,7 @@ Modules are immutable `flax.struct` pytrees, so they pass through any JAX transf
 Axis names: `batch`, `seq` (new positions), `key` (positions attended to), `embed`, `head`, `dim`.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class Frame(struct.PyTreeNode):
 
 
 class Linear(struct.PyTreeNode):
-    weight: quant.Weight  # [out, in]
+    weight: Any  # A `quant.Weight`, [out, in]. The embedding and the head are never packed.
     bias: Float[Array, " out"] | None = None
     split: Literal["out", "in"] | None = struct.field(pytree_node=False, default=None)  # The axis to shard.
 

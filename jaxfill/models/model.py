@@ -1,6 +1,5 @@
 """The model as users hold it: texts in, activations and continuations out."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ from jaxfill.errors import JaxfillError
 from jaxfill.models.cache import Cache, Entries
 from jaxfill.models.config import ModelConfig
 from jaxfill.models.decoder import Decoder, Pass, Taps, forward
-from jaxfill.models.edits import Edit, PlacedEdit, place
+from jaxfill.models.edit_map import Edit, Extent, PlacedEdit, place
 from jaxfill.models.fingerprint import Fingerprint
 from jaxfill.models.generation import Generation, Progress, Sampler, decode
 from jaxfill.models.layers import Frame, Unembedding
@@ -208,13 +207,14 @@ class Model:
         ends, stops = starts + counts, starts + counts + to_generate
         if stops.max() > config.context:
             raise JaxfillError(
-                f"Prompt {stops.argmax()} needs {stops.max()} tokens, but {self.name} has a context of {config.context}."
+                f"Prompt {stops.argmax()} needs {stops.max()} tokens, "
+                f"but {self.name} has a context of {config.context}."
             )
         ids, capacity = padded(rows, bucket(int(counts.max()))), bucket(int(stops.max()))
-        offsets = np.arange(ids.shape[1], dtype=np.int32)
-        frame = Frame(starts[:, None] + offsets, offsets < counts[:, None], self.mesh)
+        offsets: Any = np.arange(ids.shape[1], dtype=np.int32)
+        frame = Frame(offsets + starts[:, None], offsets < counts[:, None], self.mesh)
         placed = tuple(
-            place(edit, config.layers, config.embed, starts, ends, stops, capacity)
+            place(edit, config.layers, config.embed, Extent(starts, ends, stops, capacity))
             for edit in ([edits] if isinstance(edits, Edit) else edits)
         )
         return _Batch(ids, starts, ends, frame, placed, past, capacity)
@@ -277,4 +277,4 @@ def _unpadded(name: str, value: Array, count: int, keys: int) -> Array:
     return jax.lax.slice_in_dim(value, 0, count, axis=1 if name in ("logits", "embeddings") else 2)
 
 
-_unembed = jax.jit(functools.partial(Unembedding.__call__))
+_unembed = jax.jit(Unembedding.__call__)

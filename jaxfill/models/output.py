@@ -31,9 +31,11 @@ class Output(struct.PyTreeNode):
     cache: Cache | None = None
 
     def whole(self, name: str) -> np.ndarray:
-        """A tap whose `seq` index is the absolute position, as edits built from another run need."""
+        """A per-layer tap by absolute position, with zeros for padding, as edits built from a run need."""
         if getattr(self, name) is None or not self.from_start:
-            raise JaxfillError(
-                f"This needs a run made with `{name}=True`, at all positions and with no cache given."
-            )
-        return np.asarray(getattr(self, name), np.float32)
+            raise JaxfillError(f"This needs a run with `{name}=True`, at all positions and from no cache.")
+        values = np.array(getattr(self, name), np.float32)
+        values[:, np.arange(values.shape[2]) >= np.array(self.lengths)[:, None]] = 0
+        if not np.isfinite(values).all():
+            raise JaxfillError(f"That run's {name} are not finite.")
+        return values

@@ -9,14 +9,16 @@ from jaxfill.errors import JaxfillError
 from jaxfill.models.selection import is_per_row, whole_numbers
 
 # A text, a list of texts, a list of token ids, or a list (or 2-D array) of such lists.
-Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]] | np.ndarray
+Prompts = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int] | np.ndarray] | np.ndarray
 
 
 def token_rows(
     prompts: Prompts, encode: Callable[[str], list[int]], vocab: int, *, allow_empty: bool
 ) -> list[np.ndarray]:
     given: Any = np.asarray(prompts) if hasattr(prompts, "__array__") else prompts
-    if not np.iterable(given) or not (len(given) or isinstance(given, str) or allow_empty):
+    if not isinstance(given, str | Sequence | np.ndarray) or not (
+        len(given) or isinstance(given, str) or allow_empty
+    ):
         raise JaxfillError(f"Expected texts or token ids, but got {prompts!r}.")
     rows = []
     for number, prompt in enumerate(given if is_per_row(given) and not isinstance(given, str) else [given]):

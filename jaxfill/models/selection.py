@@ -9,7 +9,7 @@ from jaxfill.errors import JaxfillError
 
 # One index, several, or a slice, for every batch row alike; or one list or slice per row.
 Indices = int | slice | Sequence[int] | np.ndarray
-Selection = Indices | Sequence[Sequence[int] | slice]
+Selection = Indices | Sequence[Sequence[int] | np.ndarray | slice]
 
 
 def bucket(size: int) -> int:

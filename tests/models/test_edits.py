@@ -124,6 +124,7 @@ def test_gradients_flow_to_an_edits_vector(model):
         (lambda clean: edits.shift(A, layers=[1], strength=[1, 2, 3]), "3 rows"),
         (lambda clean: edits.shift(A * np.nan, layers=[1]), "finite"),
         (lambda clean: edits.shift(A, layers=[1], positions=[1.5]), "whole numbers"),
+        (lambda clean: edits.shift(A, layers=[1], positions=-15), "before the start"),
         (lambda clean: edits.transfer(A, 0 * B, layers=[1]), "cannot be zero"),
         (lambda clean: edits.swap(A, A, clean=clean, layers=[1]), "the same"),
         (lambda clean: edits.patch(clean, layers=[1]), "run of 9 tokens"),

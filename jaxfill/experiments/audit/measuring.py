@@ -189,3 +189,12 @@ def _best(mouth_ranks: dict[int, np.ndarray], word: Word) -> int:
 
 def _restates(word: Word, slot: str, target: Word | None) -> bool:
     return target is not None and (slot == "answer" or not set(word.read_as).isdisjoint(target.read_as))
+
+
+def _strict_blocks(panel: Panel, strict: np.ndarray) -> Iterator[tuple[str | None, np.ndarray]]:
+    """Sums the hits over each item's words: over all of them, under None, and over those of each slot."""
+    slots = np.array([slot for probe in panel.members for slot in probe.item.slots])
+    starts = np.cumsum([0, *(len(probe.words) for probe in panel.members[:-1])])
+    for slot in (None, *dict.fromkeys(slots.tolist())):
+        hits = strict if slot is None else strict & (slots == slot)
+        yield slot, np.add.reduceat(hits, starts, axis=1, dtype=np.int8)
