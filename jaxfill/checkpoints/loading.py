@@ -86,7 +86,7 @@ def _load_layers(host: HostModel, placement: Placement) -> ResidentLayers:
 
 def _cache_compiled_programs() -> None:
     """Unless the user has set up JAX's cache themselves."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxfill" / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -70,6 +70,8 @@ def needs(host: HostModel, setup: Setup, platform: str) -> Needs:
     state = footprint.prompt_bytes(config, FIT_LIVE, FIT_SKIP_FIRST, mesh, itemsize)
     if platform == "cpu" or not setup.stream:  # A streamed fit keeps its means on the host.
         state += footprint.mean_bytes(config, mesh)
+    if platform == "cpu" and itemsize < 4:  # It works on a copy of the gradients' bits.
+        state += footprint.gradient_bytes(config, FIT_LIVE, mesh, itemsize)
     least = max(footprint.position_bytes(config, mesh), footprint.row_bytes(config, FIT_LIVE, FIT_SKIP_FIRST))
     # A fit gives scratch up to a quarter of what the weights leave, so its state must fit in the rest.
     return Needs(ends + blocks, running, state, max(least, state // 3))

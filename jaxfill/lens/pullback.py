@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
@@ -36,9 +37,7 @@ class Trace(struct.PyTreeNode):
 
     inputs: Hidden
     mlp_inputs: Hidden
-    experts: (
-        Int[Array, "batch seq choice"] | None
-    )  # Kept, since choosing again could break a near-tie otherwise.
+    experts: Int[Array, "batch seq choice"] | None  # Choosing again could break a near-tie otherwise.
 
 
 def pull_back(block: Block, trace: Trace, gradients: Gradients, position_chunk: int, mesh: Mesh) -> Gradients:
@@ -46,22 +45,48 @@ def pull_back(block: Block, trace: Trace, gradients: Gradients, position_chunk: 
     block = _dequantized(block, gradients.dtype)
     skipped = trace.inputs.shape[1] - gradients.shape[3]
     live = jax.tree.map(lambda array: array[:, skipped:], trace)
-    through_attention = _attention_pullback(block, trace.inputs, skipped)
+    attention = _attention_pullback(block, trace.inputs, skipped)
     through_mlp = _mlp_pullback(block, live, position_chunk, mesh)
 
-    def mlp_step(index: Array, total: Gradients) -> Gradients:
-        start = index * position_chunk
-        before = jax.lax.dynamic_slice_in_dim(total, start, position_chunk, axis=3)
-        after = before + through_mlp(before, start)
-        return split_rows(jax.lax.dynamic_update_slice_in_dim(total, after, start, axis=3), mesh)
-
-    def attention_step(index: Array, total: Gradients) -> Gradients:
+    def through_attention(chunk: Gradients, index: Array) -> Gradients:
         # In a parallel block, both branches see the gradient as it came in.
-        after = total[index] + through_attention((gradients if block.parallel else total)[index])
-        return split_rows(total.at[index].set(after), mesh)
+        return attention(quant.pick(gradients, index) if block.parallel else chunk[0])[None]
 
-    total = jax.lax.fori_loop(0, gradients.shape[3] // position_chunk, mlp_step, gradients)
-    return jax.lax.fori_loop(0, len(gradients), attention_step, total)
+    total = _add_by_chunk(through_mlp, gradients, position_chunk, 3, mesh)
+    return _add_by_chunk(through_attention, total, 1, 0, mesh)
+
+
+def _add_by_chunk(
+    branch: Callable[[Gradients, Array], Gradients], gradients: Gradients, size: int, axis: int, mesh: Mesh
+) -> Gradients:
+    """Adds `branch(chunk, start)` to each chunk along `axis`, in place."""
+    dtype = gradients.dtype
+    # A CPU would widen all of a bfloat16 array for every chunk, so there the loop carries its bits.
+    carried = jnp.uint16 if _on_cpu(mesh) and dtype == jnp.bfloat16 else dtype
+
+    def step(index: Array, total: Gradients) -> Gradients:
+        start = index * size
+        before = _row_major(jax.lax.dynamic_slice_in_dim(total, start, size, axis), mesh).view(dtype)
+        after = _row_major(before + branch(before, start), mesh).view(carried)
+        return split_rows(jax.lax.dynamic_update_slice_in_dim(total, after, start, axis), mesh)
+
+    return jax.lax.fori_loop(0, gradients.shape[axis] // size, step, gradients.view(carried)).view(dtype)
+
+
+def sum_positions(gradients: Gradients, mesh: Mesh) -> Float[Array, "chunk row batch embed"]:
+    def chunk_sum(index: Array) -> Array:
+        return _row_major(quant.pick(gradients, index), mesh).sum(2, dtype=jnp.float32)
+
+    return jax.lax.map(chunk_sum, jnp.arange(len(gradients)))
+
+
+def _row_major(chunk: Array, mesh: Mesh) -> Array:
+    """Or XLA on a GPU keeps a second, transposed copy of all the gradients to suit the work on one chunk."""
+    return chunk if _on_cpu(mesh) else with_layout_constraint(chunk, Layout(tuple(range(chunk.ndim))))
+
+
+def _on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
 
 
 def split_rows(gradients: Gradients, mesh: Mesh) -> Gradients:

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxfill.errors import JaxfillError
 from jaxfill.lens.chunks import Chunks
-from jaxfill.lens.pullback import Gradients, Trace, pull_back, split_rows
+from jaxfill.lens.pullback import Gradients, Trace, pull_back, split_rows, sum_positions
 from jaxfill.models.block import Block, Hidden
 from jaxfill.models.decoder import Pass, begin
 from jaxfill.models.layers import Frame, einsum
@@ -149,9 +149,8 @@ def retreat(
     stack: Block, index: int, trace: Trace, gradients: Gradients, live: Array, chunks: Chunks, mesh: Mesh
 ) -> tuple[Gradients, Jacobians]:
     gradients = pull_back(stack.pick(index), trace, gradients, chunks.positions, mesh)
-    sums = jax.lax.map(lambda chunk: chunk.sum(2, dtype=jnp.float32), gradients)
     embed = gradients.shape[-1]
-    sums = sums.transpose(2, 1, 0, 3).reshape(len(live), -1, embed)[:, :embed]
+    sums = sum_positions(gradients, mesh).transpose(2, 1, 0, 3).reshape(len(live), -1, embed)[:, :embed]
     return gradients, sums / live.sum(1)[:, None, None]
 
 

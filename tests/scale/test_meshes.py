@@ -11,8 +11,11 @@ from jaxfill.models import edits
 from jaxfill.models.mesh import parse_mesh, take_rows
 from tests.scale import workloads
 from tests.scale.workloads import PROMPTS, assert_same_arrays
+from tests.tiny import relative_error
 
 ALL_AXES = "expert=2,tensor=2,data=2"
+# These pad both the 32 rows and the 19 positions. By default, each is one chunk.
+UNEVEN_CHUNKS = Chunks(row_chunks=3, rows=12, position_chunks=4, positions=5)
 CASES = [
     ("kimi", "expert=8"),
     ("lopsided", "expert=8"),
@@ -76,12 +79,18 @@ def test_a_lone_token_is_looked_up_in_a_split_table(loaded):
 
 @pytest.mark.parametrize("name", ["kimi", "lopsided"])
 def test_jacobians_depend_on_neither_the_mesh_nor_the_chunks(loaded, monkeypatch, name):
-    """These chunks pad both the 32 rows and the 19 positions. By default, each is one chunk."""
     expected = workloads.lens(loaded(name))
-    chunks = Chunks(row_chunks=3, rows=12, position_chunks=4, positions=5)
-    monkeypatch.setattr("jaxfill.lens.fit.choose_chunks", lambda *_: chunks)
+    monkeypatch.setattr("jaxfill.lens.fit.choose_chunks", lambda *_: UNEVEN_CHUNKS)
     chunked = jaxfill.fit(loaded(name, mesh=ALL_AXES), PROMPTS, skip_first=4)
     assert_same_arrays(dict(chunked.jacobians), dict(expected.jacobians))
+
+
+def test_a_chunked_bfloat16_fit_is_within_rounding_of_float32(loaded, monkeypatch):
+    expected = workloads.lens(loaded("dense"))
+    monkeypatch.setattr("jaxfill.lens.fit.choose_chunks", lambda *_: UNEVEN_CHUNKS)
+    rounded = jaxfill.fit(loaded("dense", dtype="bfloat16"), PROMPTS, skip_first=4)
+    for layer in expected.layers:
+        assert 1e-4 < relative_error(rounded.jacobians[layer], expected.jacobians[layer]) < 0.05
 
 
 def test_a_mesh_is_read_whatever_its_case_and_spacing():
