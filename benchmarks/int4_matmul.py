@@ -1,7 +1,7 @@
 """Checks and times the routed int4 matmul at the shapes of Kimi K2's experts.
 
-    python benchmarks/int4_matmul.py           # a GPU with 40 GB; the fused kernel needs Hopper
-    python benchmarks/int4_matmul.py --tiny    # a CPU: time against the number of active experts
+    python -m benchmarks.int4_matmul           # a GPU with 40 GB; the fused kernel needs Hopper
+    python -m benchmarks.int4_matmul --tiny    # a CPU: time against the number of active experts
 
 `error` is the relative distance from a float32 product, on a sample of rows. torch's bfloat16 grouped
 matmul and its int4 matmul are included if torch can use the GPU. A path that fails is reported as such.
