@@ -24,7 +24,13 @@ from benchmarks.random_checkpoints import KIMI_INT4, QWEN3_1_7B, write_checkpoin
 
 TINY = flags.DEFINE_bool("tiny", False, "Use small shapes.")
 LAYERS, DECODED = 3, 32
-SMALL = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "vocab_size": 512}
+SMALL = {
+    "moe_intermediate_size": 128,
+    "num_attention_heads": 8,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "vocab_size": 512,
+}
 SHAPES = {"Qwen3-1.7B": QWEN3_1_7B, "Kimi K2, 64 experts": KIMI_INT4 | {"n_routed_experts": 64}}
 # bfloat16 sends some tokens to other experts, so errors are medians over tokens.
 LIMITS = {
@@ -78,7 +84,7 @@ def main(_: list[str]) -> int:
     passed = []
     for name, settings in SHAPES.items():
         print(name, "at a small width" * TINY.value, flush=True)
-        small = SMALL | {"num_attention_heads": 8} if TINY.value else {}
+        small = {key: size for key, size in SMALL.items() if key in settings and TINY.value}
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 passed.append(

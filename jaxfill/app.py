@@ -86,10 +86,10 @@ def options(values: Flags, *names: str) -> dict[str, Any]:
     return {name: values[name].value for name in names}
 
 
-def load_model(values: Flags) -> "Model":
+def load_model(values: Flags, *, to_fit: bool = False) -> "Model":
     from jaxfill.checkpoints.loading import load
 
-    return load(values.model, dtype=values.dtype, mesh=values.mesh, stream=values.stream)
+    return load(values.model, dtype=values.dtype, mesh=values.mesh, stream=values.stream, to_fit=to_fit)
 
 
 def load_model_and_lens(values: Flags) -> tuple["Model", "Lens | None"]:

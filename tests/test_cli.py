@@ -140,7 +140,7 @@ def test_the_demo_writes_a_lens_a_run_and_a_report_that_can_be_rebuilt(cli, mode
         for expected in (
             Lens.load(tmp_path / "quick-lens.safetensors").label,
             *summary["families"],
-            "professor",
+            "France",
         ):
             assert expected in text
     assert cli("report", tmp_path, "--html", tmp_path / "again.html")[0] == 0

@@ -30,14 +30,20 @@ DTYPES = {"float32": jnp.float32, "bfloat16": jnp.bfloat16}
 
 
 def load(
-    model: PathLike, *, dtype: Any = "auto", mesh: str | MeshShape | None = None, stream: bool = False
+    model: PathLike,
+    *,
+    dtype: Any = "auto",
+    mesh: str | MeshShape | None = None,
+    stream: bool = False,
+    to_fit: bool = False,
 ) -> Model:
     """Loads a hub id, a Hugging Face folder or a converted checkpoint.
 
     `dtype` is `float32` or `bfloat16`; `auto` is bfloat16 for a bfloat16 checkpoint on an accelerator, and
     otherwise float32. `mesh` is like `expert=4,tensor=2`. By default a CPU uses one device, and accelerators
     split the model as little as leaves room for a fit, the rest being replicas. With `stream`, only a layer
-    or two is held at a time. A model that cannot fit is refused before its weights are downloaded or read.
+    or two is held at a time. A model that cannot fit is refused before its weights are downloaded or read;
+    with `to_fit`, so is one that leaves no room for a fit with the default settings.
     """
     _cache_compiled_programs()
     shape, devices = parse_mesh(mesh) if mesh else None, devices_present()
@@ -46,7 +52,7 @@ def load(
 
     def set_up(host: HostModel) -> Setup:
         return choose_setup(
-            str(model), host, choose_dtype(dtype, host, devices.platform), shape, stream, devices
+            str(model), host, choose_dtype(dtype, host, devices.platform), shape, stream, devices, fit=to_fit
         )
 
     if not Path(model).expanduser().is_dir():

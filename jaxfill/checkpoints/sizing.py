@@ -124,16 +124,23 @@ def alternatives(host: HostModel, dtype: Any, devices: Devices, *, fit: bool) ->
 
 
 def choose_setup(
-    name: str, host: HostModel, dtype: Any, mesh: MeshShape | None, stream: bool, devices: Devices
+    name: str,
+    host: HostModel,
+    dtype: Any,
+    mesh: MeshShape | None,
+    stream: bool,
+    devices: Devices,
+    *,
+    fit: bool = False,
 ) -> Setup:
     """Fills in the mesh if none was given, and refuses a model that cannot run, saying what would work."""
     setup = Setup(mesh, dtype, stream) if mesh else default_setup(host, dtype, stream, devices)
-    needed, free = needs(host, setup, devices.platform).total(fit=False), devices.free_each(setup.mesh)
+    needed, free = needs(host, setup, devices.platform).total(fit=fit), devices.free_each(setup.mesh)
     if needed <= free:
         return setup
-    advice = " or ".join(other.flags for other in alternatives(host, dtype, devices, fit=False))
+    advice = " or ".join(other.flags for other in alternatives(host, dtype, devices, fit=fit))
     raise JaxfillError(
-        f"{name} does not fit: with {setup.flags} it needs {show_bytes(needed)} on each device, "
+        f"{name} does not fit: with {setup.flags} it needs {show_bytes(needed)}{' for a fit' * fit} on each device, "
         f"and {show_bytes(free)} is free. "
         + (f"It would fit with {advice}." if advice else "Even --stream needs more memory or more devices.")
         + " `jaxfill plan` gives the figures for any devices."

@@ -12,8 +12,11 @@ from jaxfill import app
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Most of a Jacobian's variance is shared by a prompt's positions, so many short prompts beat a few long ones.
 _PROMPTS, _TOKENS = 12, 32
-_PROMPT = "She had worked on the thesis for three years, and today she would finally hand it to her proffesor"
-_TRACKED = "professor"
+_PROMPT = (
+    "Here is a question from the quiz night at our local library. "
+    "The language spoken in the country of the Eiffel Tower is"
+)
+_TRACKED = "France"
 
 
 def define(values: app.Flags) -> None:

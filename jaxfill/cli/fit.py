@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from absl import flags
 
 from jaxfill import app
+from jaxfill.lens.recipe import MAX_TOKENS, SKIP_FIRST, WIKITEXT_CONVERGENCE
 
 if TYPE_CHECKING:
     from jaxfill.lens.lens import Lens
 
-_WIKITEXT_CONVERGENCE = 0.002  # Part of Neuronpedia's recipe.
 _LAYERS_PER_ROW = 12
 
 
@@ -24,15 +24,15 @@ def define(values: app.Flags) -> None:
     flags.DEFINE_string("column", None, "The corpus's text column, if its name is unusual.", values)
     flags.DEFINE_integer("prompts", None, "How many prompts to use. By default, all.", 1, None, values)
     flags.DEFINE_integer(
-        "offset", 0, "Passages to leave out first, to split a fit for `jaxfill merge`.", 0, None, values
+        "offset", 0, "Prompts to leave out first, to split a fit for `jaxfill merge`.", 0, None, values
     )
     flags.DEFINE_integer(
-        "max_tokens", 128, "Tokens kept of each prompt. Fewer give a quick lens.", 2, None, values
+        "max_tokens", MAX_TOKENS, "Tokens kept of each prompt. Fewer give a quick lens.", 2, None, values
     )
-    flags.DEFINE_integer("skip_first", 16, "Leading positions to leave out.", 0, None, values)
+    flags.DEFINE_integer("skip_first", SKIP_FIRST, "Leading positions to leave out.", 0, None, values)
     app.define_indices("layers", "Source layers. By default, all before the target.", values)
     flags.DEFINE_integer("target_layer", -1, "The layer whose output is differentiated.", flag_values=values)
-    about = f"Stop when ten prompts move the mean by less than this. {_WIKITEXT_CONVERGENCE} for wikitext; 0 is never."
+    about = f"Stop when ten prompts move the mean by less than this. {WIKITEXT_CONVERGENCE} for wikitext; 0 is never."
     flags.DEFINE_float("converge", None, about, 0, None, values)
     flags.DEFINE_integer("min_prompts", 100, "Never stop on convergence before this many.", 1, None, values)
     flags.DEFINE_bool("overwrite", False, "Replace another fit that is at --out.", values)
@@ -40,15 +40,14 @@ def define(values: app.Flags) -> None:
 
 def main(values: app.Flags) -> None:
     from jaxfill.lens.fit import fit
-    from jaxfill.text.corpus import WIKITEXT_PASSAGES, load_corpus
+    from jaxfill.text.corpus import WIKITEXT_PASSAGES, is_wikitext, load_corpus, passages
 
-    wikitext = values.corpus == "wikitext"
-    # Some of a user's passages may be too short, so only WikiText's can be counted out in advance.
-    limit = values.offset + (values.prompts or WIKITEXT_PASSAGES) if wikitext else None
-    texts = load_corpus(values.corpus, limit=limit, column=values.column)[values.offset :]
-    converge = _WIKITEXT_CONVERGENCE if wikitext and values.converge is None else values.converge or None
+    wikitext = is_wikitext(values.corpus)
+    prompts = values.prompts or (WIKITEXT_PASSAGES if wikitext else None)
+    # Reading what is sure to be needed reports a bad corpus before the model has loaded.
+    texts = load_corpus(values.corpus, limit=prompts and values.offset + prompts, column=values.column)
     passed_on = (
-        "prompts",
+        "offset",
         "max_tokens",
         "skip_first",
         "layers",
@@ -57,11 +56,15 @@ def main(values: app.Flags) -> None:
         "out",
         "overwrite",
     )
-    options = app.options(values, *passed_on)
-    show_lens(
-        fit(app.load_model(values), texts, converge=converge, corpus_name=values.corpus, **options),
-        values.out,
+    lens = fit(
+        app.load_model(values, to_fit=values.max_tokens >= MAX_TOKENS and values.layers is None),
+        passages(values.corpus, values.column) if prompts else texts,
+        prompts=prompts,
+        converge=WIKITEXT_CONVERGENCE if wikitext and values.converge is None else values.converge or None,
+        corpus_name=values.corpus,
+        **app.options(values, *passed_on),
     )
+    show_lens(lens, values.out)
 
 
 def show_lens(lens: "Lens", path: str) -> None:

@@ -56,7 +56,7 @@ def main(values: app.Flags) -> None:
     if values.json:
         return print(json.dumps(vars(result), default=vars))
     return show(
-        f"{model.name}, edited along the {lens.label if lens else 'logit lens'}",
+        f"{model.name}, edited along the {result.lens}",
         *(describe_word(word, model.tokenizer) for word in result.words),
         f"Layers: {','.join(map(str, result.layers))}",
         f"The edit averages {result.relative_size:.1%} of the residual's norm, and so does the control.\n",

@@ -19,6 +19,6 @@ def main(values: app.Flags, paths: list[str]) -> None:
     from jaxfill.lens.merging import merge
 
     refuse_existing(values.out, values.overwrite)
-    merged = merge([Lens.load(path) for path in paths])
+    merged = merge(map(Lens.load, paths))
     merged.save(values.out)
     show_lens(merged, values.out)

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Generator, Iterable, Sequence
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,9 +14,10 @@ import numpy as np
 import jaxfill
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
-from jaxfill.lens.chunks import choose_chunks, streamed_groups
+from jaxfill.lens.chunks import Chunks, choose_chunks, streamed_groups
 from jaxfill.lens.lens import Lens
 from jaxfill.lens.provenance import Estimator, Provenance
+from jaxfill.lens.recipe import MAX_TOKENS, SKIP_FIRST
 from jaxfill.lens.running_mean import RunningMean, prompt_hash
 from jaxfill.lens.saved_fit import SavedFit
 from jaxfill.lens.sweep import Group, sweep
@@ -35,8 +38,9 @@ def fit(
     texts: Iterable[str] | Iterable[Sequence[int]] | None = None,
     *,
     prompts: int | None = None,
-    max_tokens: int = 128,
-    skip_first: int = 16,
+    offset: int = 0,
+    max_tokens: int = MAX_TOKENS,
+    skip_first: int = SKIP_FIRST,
     layers: Indices | None = None,
     target_layer: int = -1,
     converge: float | None = None,
@@ -48,8 +52,8 @@ def fit(
 ) -> Lens:
     """Fits a Jacobian lens from `layers` (default: all earlier ones) to `target_layer`.
 
-    It uses the first `prompts` usable `texts` (default: the built-in corpus), each cut to `max_tokens`. With
-    `converge`, it stops once it has `min_prompts` and the last ten moved the mean by less than that on average.
+    It uses `prompts` usable `texts` (default: the built-in corpus) from `offset` on, each cut to `max_tokens`.
+    With `converge`, it stops once it has `min_prompts` and the last ten moved the mean by less than that on average.
     With `out`, it saves the lens there, and the same call resumes after a kill.
     """
     (target,) = resolve_layers(target_layer, model.config.layers)
@@ -60,9 +64,10 @@ def fit(
         raise JaxfillError(
             f"With skip_first={skip_first}, max_tokens must be from {max(skip_first, 0) + 2} to {model.config.context}."
         )
-    if (prompts is not None and prompts < 1) or (converge is not None and not converge > 0):
-        raise JaxfillError("The number of prompts and the convergence threshold must be positive.")
-    rows = _usable_prompts(model, load_corpus() if texts is None else texts, prompts, max_tokens, skip_first)
+    if (prompts is not None and prompts < 1) or offset < 0 or (converge is not None and not converge > 0):
+        raise JaxfillError("`prompts` and `converge` must be positive, and `offset` cannot be negative.")
+    usable = _usable_prompts(model, load_corpus() if texts is None else texts, max_tokens, skip_first)
+    rows = _chosen_prompts(usable, offset, prompts, skip_first)
     estimator = Estimator(
         max_tokens=max_tokens, skip_first=skip_first, dtype=model.dtype.name, quantized=model.origin.quantized
     )
@@ -101,23 +106,28 @@ def fit(
         return lens.bound_to(model)
 
 
-def _usable_prompts(
-    model: Model, texts: Iterable, count: int | None, max_tokens: int, skip_first: int
-) -> list[np.ndarray]:
-    if isinstance(texts, str):
+def _usable_prompts(model: Model, texts: Iterable, max_tokens: int, skip_first: int) -> Iterator[np.ndarray]:
+    if isinstance(texts, str | os.PathLike):
         raise JaxfillError("`texts` is a list of texts. To fit on a file, pass jaxfill.load_corpus(path).")
-    rows: list[np.ndarray] = []
-    short = 0
-    for text in itertools.takewhile(lambda _: len(rows) != count, texts):
-        row = model.encode([text])[0][:max_tokens] if len(text) else text
-        if len(row) < skip_first + 2:
-            short += 1
-        else:
-            rows.append(row)
+    warned = False
+    for number, text in enumerate(texts):
+        if not isinstance(text, Sized):
+            raise JaxfillError(f"Text {number} is {text!r}, which is neither a text nor a list of token ids.")
+        prompt: Any = text
+        if len(prompt) and len(row := model.encode([prompt])[0][:max_tokens]) >= skip_first + 2:
+            yield row
+        elif not warned:
+            warned = True
+            logger.warning("Skipping text %d, and any other of under %d tokens.", number, skip_first + 2)
+
+
+def _chosen_prompts(
+    usable: Iterator[np.ndarray], offset: int, count: int | None, skip_first: int
+) -> list[np.ndarray]:
+    rows = list(itertools.islice(usable, offset, count and offset + count))
     if not rows:
-        raise JaxfillError(f"None of the {short} texts has the {skip_first + 2} tokens that a fit needs.")
-    if short:
-        logger.warning("Skipping %d texts of under %d tokens.", short, skip_first + 2)
+        after = f" after the first {offset}" if offset else ""
+        raise JaxfillError(f"No text{after} has the {skip_first + 2} tokens that a fit needs.")
     if count and len(rows) < count:
         logger.warning("The corpus has only %d usable prompts, not %d.", len(rows), count)
     if repeats := len(rows) - len(set(map(prompt_hash, rows))):
@@ -160,16 +170,23 @@ def _fit_in_waves(
     free = free_memory_each(mesh) - model.decoder.layers.passing_bytes
     platform = mesh.local_devices[0].platform
 
+    checked: set[Chunks] = set()
+
     def group(start: int) -> Group:
         members = rows[start : start + replicas]
         live = min(bucket(max(map(len, members)) - 1 - skip_first), most_live)
-        return Group(
-            members,
-            choose_chunks(config, live, skip_first, mesh.shape, free, platform),
-            checked=start == first,
-        )
+        chunks = choose_chunks(config, live, skip_first, mesh.shape, free, platform)
+        # Each shape is a program of its own, and a compiler's fault can be in just one.
+        is_new = chunks not in checked
+        checked.add(chunks)
+        return Group(members, chunks, checked=is_new)
 
     held = prompt_bytes(config, most_live, skip_first, mesh.shape, model.dtype.itemsize)
+    if held > free:
+        raise JaxfillError(
+            f"One prompt's gradients need {held / 1e9:.1f} GB on each device, and {max(free, 0) / 1e9:.1f} GB is "
+            "free. Use --stream, a larger --mesh or a lower --max_tokens."
+        )
     wave = replicas * (streamed_groups(held, free) if model.streamed else 1)
     with progress_bar("Fitting", len(rows), "prompt", initial=first, show=show) as bar:
         for start in range(first, len(rows), wave):

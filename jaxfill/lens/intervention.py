@@ -20,6 +20,7 @@ class Comparison:
     clean: str
     edited: str
     control: str
+    lens: str
     words: list[WordToken]
     layers: list[int]
     relative_size: float  # The edit's norm over the clean residual's, averaged over where it was made.
@@ -63,8 +64,13 @@ def compare(
         layers = [
             layer for layer in workspace_band(model.config.layers) if lens is None or layer in lens.jacobians
         ]
-    band = list(resolve_layers(layers, model.config.layers))
-    (ids,) = model.encode(prompt)
+        if not layers:
+            raise JaxfillError("The lens has no layer in the workspace band, so choose the layers to edit.")
+    # Sorted, since that is the order of an edit's vectors once its layers differ by row.
+    band = sorted(resolve_layers(layers, model.config.layers))
+    ids, *others = model.encode(prompt)
+    if others:
+        raise JaxfillError("`compare` takes one prompt.")
     where: dict[str, Any] = {
         "layers": band,
         "positions": None if positions is None else resolve(positions, len(ids), "prompt's positions"),
@@ -88,6 +94,5 @@ def compare(
         [ids] * 3, edits=arms, max_tokens=max_tokens, temperature=temperature, seed=[seed] * 3
     ).texts
     sizes = edited.whole("edit_norms") / np.linalg.norm(clean.whole("residuals"), axis=-1)
-    return Comparison(
-        texts[0], texts[1], texts[2], words, band, float(sizes.sum() / max(np.count_nonzero(sizes), 1))
-    )
+    size = float(sizes.sum() / max(np.count_nonzero(sizes), 1))
+    return Comparison(texts[0], texts[1], texts[2], lens.label if lens else "logit lens", words, band, size)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 import weakref
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from jaxtyping import Float
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
 from jaxfill.lens.provenance import QUICK_BELOW_TOKENS, Provenance
+from jaxfill.lens.torch_files import short_name
 from jaxfill.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -96,7 +98,7 @@ class Lens:
         shape, difference = self.jacobians[self.layers[0]].shape, None
         if shape != (config.embed, config.embed):
             difference = f"its matrices are {shape[0]} by {shape[1]}, and the model's width is {config.embed}"
-        elif not self.layers[-1] <= target < config.layers:
+        elif not self._ends_at(target) or target >= config.layers:
             difference = (
                 f"it carries layer {self.layers[-1]} to {target}, and the model has {config.layers} layers"
             )
@@ -106,7 +108,8 @@ class Lens:
             difference = "the names differ, and a published lens carries no other proof of its model"
         else:
             logger.warning(
-                "This lens has no fingerprint, so only its shape was checked against %s.", model.name
+                "This lens (of %s, layers %d to %d) has no fingerprint, so only its shape was checked against %s.",
+                *(made.model or "an unnamed model", self.layers[0], self.layers[-1], model.name),
             )
         if difference:
             raise JaxfillError(
@@ -120,8 +123,17 @@ class Lens:
         jacobians = {layer: matrix for layer, matrix in self.jacobians.items() if layer != target}
         return dataclasses.replace(self, jacobians=jacobians, target_layer=target, _bound=weakref.ref(model))
 
+    def _ends_at(self, target: int) -> bool:
+        """Some writers store the identity for the target layer. Any other matrix there is a deeper model's."""
+        last = self.jacobians[self.layers[-1]]
+        return self.layers[-1] < target or (
+            self.layers[-1] == target and np.allclose(last, np.eye(len(last)), atol=1e-2)
+        )
+
 
 def _differ_by_name(fitted_on: str, loaded: str) -> bool:
-    """A folder can be called anything, so only a hub id counts as evidence."""
-    names = {Path(name.partition("@")[0]).name.lower() for name in (fitted_on, loaded)}
-    return len(names) > 1 and not Path(loaded).expanduser().is_dir()
+    """A folder can be called anything, so only a hub id counts. A branch such as `step1000` is another model."""
+    if Path(loaded).expanduser().is_dir():
+        return False
+    branches = {re.sub("^(main|[0-9a-f]{7,40})$", "", name.partition("@")[2]) for name in (fitted_on, loaded)}
+    return short_name(fitted_on).casefold() != short_name(loaded).casefold() or len(branches) > 1

@@ -15,13 +15,12 @@ from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike, replacing
 from jaxfill.lens.lens import Lens
 from jaxfill.lens.provenance import Provenance
-from jaxfill.lens.torch_files import find_published_lens, read_torch_lens, write_torch_lens
+from jaxfill.lens.torch_files import PUBLISHED_SUFFIX, find_published_lens, read_torch_lens, write_torch_lens
 
 FORMAT = "jaxfill-lens"
 VERSION = 1
 _GROUPS = ("jacobians", "contrasts", "biases")
 TORCH_SUFFIXES = (".pt", ".pth")
-_PUBLISHED_NAME_END = "_jacobian_lens.pt"
 
 
 class _Record(pydantic.BaseModel):
@@ -136,9 +135,7 @@ def _load_published(path: Path) -> Lens:
     except (ValueError, TypeError) as error:
         raise JaxfillError(f"{path} is damaged: its provenance cannot be read.") from error
     if made is None:
-        named = (
-            path.name.removesuffix(_PUBLISHED_NAME_END) if path.name.endswith(_PUBLISHED_NAME_END) else None
-        )
+        named = path.name.removesuffix(PUBLISHED_SUFFIX) if path.name.endswith(PUBLISHED_SUFFIX) else None
         model = stored.metadata.get("model_id") or named
         skip_first = Provenance().skip_first if stored.skip_first is None else stored.skip_first
         made = Provenance(model=model and str(model), prompts=stored.n_prompts, skip_first=skip_first)

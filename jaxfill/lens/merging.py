@@ -1,22 +1,24 @@
 """Joining fits of different prompts into the lens that one fit of them all would give."""
 
 import collections
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from jaxfill.errors import JaxfillError
 from jaxfill.lens.lens import Lens
 
 
-def merge(lenses: Sequence[Lens]) -> Lens:
-    """The mean of the lenses, weighted by their prompt counts."""
-    if not lenses:
+def merge(lenses: Iterable[Lens]) -> Lens:
+    """The mean of the lenses, weighted by their prompt counts. It holds only two at a time."""
+    merged = None
+    for lens in lenses:
+        if not (lens.provenance.prompt_hashes and lens.contrasts):
+            raise JaxfillError(
+                "Only Jacobian lenses in jaxfill's own format can be merged. A .pt file holds too little."
+            )
+        merged = lens if merged is None else _merge_two(merged, lens)
+    if merged is None:
         raise JaxfillError("There are no lenses to merge.")
-    if not all(lens.provenance.prompt_hashes and lens.contrasts for lens in lenses):
-        raise JaxfillError(
-            "Only lenses in jaxfill's own format can be merged: a .pt file does not hold enough."
-        )
-    return functools.reduce(_merge_two, lenses)
+    return merged
 
 
 def difference(one: Lens, other: Lens) -> str | None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 import pydantic
 
+from jaxfill.lens.recipe import SKIP_FIRST
 from jaxfill.models.fingerprint import Fingerprint
 
 # The published lenses use 128 tokens. Much shorter prompts cut the sum over later positions short.
@@ -28,7 +29,7 @@ class Provenance(pydantic.BaseModel, frozen=True):
     estimator: Estimator | None = None
     corpus: str | None = None
     prompts: int | None = None
-    skip_first: int = 16
+    skip_first: int = SKIP_FIRST
     prompt_hashes: tuple[str, ...] = ()  # Of each prompt's token ids, in the order fitted.
     tokens: int | None = None  # Over all prompts.
     first_half: int = 0  # How many prompts are in the first of the two halves that are compared.

@@ -12,6 +12,7 @@ from jaxfill.errors import JaxfillError
 from jaxfill.lens.lens import Lens
 from jaxfill.lens.reading_text import reading_tables
 from jaxfill.lens.readout import score, score_layers
+from jaxfill.models.batching import batches
 from jaxfill.models.edits import Edit
 from jaxfill.models.model import Model
 from jaxfill.models.prompts import Prompts
@@ -55,6 +56,7 @@ class Reading:
     model: str
     lens: str
     ids: list[int]
+    depth: int
     layers: list[int]
     positions: list[int]
     unfitted_before: int  # The lens was not fitted at earlier positions.
@@ -118,6 +120,7 @@ class Reading:
 
     def _cell(self, layer: int, position: int) -> tuple[int, int]:
         position += len(self.ids) * (position < 0)
+        layer += self.depth * (layer < 0)
         if layer not in self.layers or position not in self.positions:
             raise JaxfillError(f"Layer {layer} at position {position} was not read.")
         return self.layers.index(layer), self.positions.index(position)
@@ -137,7 +140,7 @@ class Reading:
         ]
 
     @functools.cached_property
-    def _first_seen(self) -> dict[bytes, int]:
+    def _first_seen(self) -> dict[str, int]:
         backwards = reversed(list(enumerate(self.ids)))
         return {loose_spelling(self.tokenizer, token): position for position, token in backwards}
 
@@ -159,6 +162,8 @@ def read(  # type: ignore[misc]
 ) -> Reading | list[Reading]:
     """Reads a prompt, or each of a list, through `lens` (None: the logit lens). Nothing is ever truncated."""
     config, rows = model.config, model.encode(prompts)
+    if not isinstance(lens, Lens | None):
+        raise JaxfillError("`lens` must be a Lens. To read a file, pass jaxfill.Lens.load(path).")
     lens = lens and lens.bound_to(model)
     if layers is None and lens is not None:
         layers = [*lens.layers, lens.target_layer]
@@ -168,13 +173,25 @@ def read(  # type: ignore[misc]
         raise JaxfillError("No position was chosen to read.")
     words = [word_token(model.tokenizer, word) for word in ([track] if isinstance(track, str) else track)]
     word_ids = np.array([word.id for word in words], np.int32)
-    residuals = np.asarray(
-        model.run(rows, edits=edits, positions=chosen, residuals=True, logits=False, cache=False).residuals
-    )
+    residuals: dict[int, np.ndarray] = {}
+    # Edits may differ by row, so their prompts stay together.
+    for batch in [np.arange(len(rows))] if edits else batches(model, [len(row) for row in rows]):
+        out = model.run(
+            [rows[row] for row in batch],
+            edits=edits,
+            positions=[chosen[row] for row in batch],
+            residuals=True,
+            logits=False,
+            cache=False,
+        )
+        residuals |= {
+            int(row): own[:, : len(chosen[row])]
+            for row, own in zip(batch, np.asarray(out.residuals).swapaxes(0, 1), strict=True)
+        }
 
     readings = []
     for row, (ids, kept) in enumerate(zip(rows, chosen, strict=True)):
-        own = residuals[:, row, : len(kept)]
+        own = residuals[row]
         seen = score_layers(model, lens, own[chosen_layers], chosen_layers, tokens=word_ids, top_k=top_k)
         by_position = seen.top_tokens.transpose(1, 0, 2).reshape(len(kept), -1)
         asked = np.hstack([np.broadcast_to(word_ids, (len(kept), len(words))), by_position])
@@ -185,12 +202,13 @@ def read(  # type: ignore[misc]
                 model=model.name,
                 lens="logit lens" if lens is None else lens.label,
                 ids=ids.tolist(),
+                depth=config.layers,
                 layers=chosen_layers,
                 positions=kept.tolist(),
                 unfitted_before=0 if lens is None else lens.provenance.skip_first,
                 words=words,
                 top_tokens=seen.top_tokens,
-                top_ranks=(seen.top_logits[..., None, :] > seen.top_logits[..., None]).sum(-1),
+                top_ranks=_ranks_of_sorted(seen.top_logits),
                 top_mouth_ranks=top_mouth_ranks.reshape(len(kept), -1, top_k).transpose(1, 0, 2),
                 word_ranks=seen.ranks,
                 word_mouth_ranks=word_mouth_ranks,
@@ -199,3 +217,9 @@ def read(  # type: ignore[misc]
             )
         )
     return readings if is_per_row(prompts) and not isinstance(prompts, str) else readings[0]
+
+
+def _ranks_of_sorted(logits: np.ndarray) -> np.ndarray:
+    """Along the last axis, best first. Ties take the rank of the first of them."""
+    falls = np.diff(logits, prepend=np.inf) < 0
+    return np.maximum.accumulate(np.where(falls, np.arange(logits.shape[-1]), 0), axis=-1)

@@ -93,7 +93,7 @@ def score(
     finite, *parts = (np.concatenate(part)[: len(flat)] for part in zip(*jax.device_get(chunks), strict=True))
     if not finite.all():
         raise JaxfillError(
-            "The readout is not finite, so it has no ranks. Is an edit too strong, or a position padding?"
+            "The readout is not finite or is flat, so it has no ranks. Is an edit too strong, or a position padding?"
         )
     widths = (top_k, top_k, *(ids.shape[-1] for ids in lists))
     return Scores(*(part[:, :width].reshape(*lead, width) for part, width in zip(parts, widths, strict=True)))
@@ -121,5 +121,5 @@ def _score(
             rows, cpu=functools.partial(jax.lax.map, count), default=jax.vmap(count)
         )
 
-    finite = jnp.isfinite(logits.sum(-1))
+    finite = jnp.isfinite(logits.sum(-1)) & (top_logits[:, 0] > logits.min(-1))
     return finite, top_tokens, top_logits, count_above(logits, tokens), count_above(top_logits, screened)

@@ -53,7 +53,12 @@ class SavedFit:
         for path in (self.state, self.out):
             if not path.exists() or (overwrite and path == self.out):
                 continue
-            lens = read_lens_file(path)
+            try:
+                lens = read_lens_file(path)
+            except JaxfillError as error:
+                if overwrite:
+                    continue
+                raise JaxfillError(f"{error} Choose another output, or overwrite it.") from error
             done = list(lens.provenance.prompt_hashes)
             found = difference(lens, empty)
             if not found and done != hashes[: len(done)]:

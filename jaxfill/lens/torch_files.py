@@ -27,7 +27,7 @@ MAX_PICKLE_BYTES = 16 * 2**20  # The pickle holds no tensor data, and is a few k
 _FLOAT_DTYPES = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 _STORAGE_NAMES = {np.dtype("<f2"): "HalfStorage", np.dtype("<f4"): "FloatStorage"}
 _LAYOUT_KEYS = {"J", "jacobian_sum", "n_done", "next_idx", "source_layers", "d_model", "d_source"}
-_PUBLISHED_SUFFIX = "_jacobian_lens.pt"
+PUBLISHED_SUFFIX = "_jacobian_lens.pt"
 _MAX_CANDIDATES = 10
 
 
@@ -121,10 +121,11 @@ def find_published_lens(spec: str, model_name: str) -> Path:
     if len(parts) < 2 or is_local_path or parts[1].endswith((".pt", ".safetensors")):
         raise JaxfillError(f"There is no lens {spec!r}. Give a file, owner/repo or owner/repo/path/to/file.")
     repo, filename = "/".join(parts[:2]), "/".join(parts[2:])
-    return hub.download(repo, filename or _file_for_model(repo, _short_name(model_name)))
+    return hub.download(repo, filename or _file_for_model(repo, short_name(model_name)))
 
 
-def _short_name(model_name: str) -> str:
+def short_name(model_name: str) -> str:
+    """The last part of a hub id or folder, as published lenses are named."""
     if cached := re.search(r"models--(?:[^/\\]+--)?([^/\\]+)[/\\]snapshots[/\\]", model_name):
         return cached[1]
     folder = Path(model_name).expanduser()
@@ -133,7 +134,7 @@ def _short_name(model_name: str) -> str:
 
 def _file_for_model(repo: str, model: str) -> str:
     lenses = [name for name in hub.list_files(repo) if name.endswith(".pt")]
-    wanted = f"{model}{_PUBLISHED_SUFFIX}".casefold()
+    wanted = f"{model}{PUBLISHED_SUFFIX}".casefold()
 
     def base(name: str) -> str:
         return PurePosixPath(name).name.casefold()

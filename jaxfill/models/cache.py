@@ -42,7 +42,8 @@ class Cache(struct.PyTreeNode):
     """
 
     entries: Entries
-    # The last token's final residual, from which generation can go on with no new text.
+    # The last token's final residual, from which generation can go on with no new text. Any change to the
+    # entries drops it, or the next token would not feel the change.
     last_residual: Float[Array, "batch embed"] | None
     lengths: tuple[int, ...] = struct.field(pytree_node=False)
 
@@ -88,7 +89,11 @@ class Cache(struct.PyTreeNode):
         layers: Indices | None = None,
     ) -> "Cache":
         """Replaces entry `name` by `change(cache[name])` at the chosen positions and layers (default: all)."""
-        changed = jnp.broadcast_to(change(self[name]), self[name].shape)
+        changed = change(self[name])
+        try:
+            changed = jnp.broadcast_to(changed, self[name].shape)
+        except ValueError as error:
+            raise JaxfillError(f"The changed {name} must keep the shape {self[name].shape}.") from error
         return self._where(self._mask(positions, layers), resized({name: changed}, self.capacity))
 
     def splice(
@@ -123,7 +128,7 @@ class Cache(struct.PyTreeNode):
             entries[name] = jnp.where(np.expand_dims(mask, tuple(range(3, old.ndim))), values, old).astype(
                 old.dtype
             )
-        return self.replace(entries=entries)
+        return Cache(entries, None, self.lengths)
 
 
 def resized(entries: Entries, capacity: int) -> Entries:

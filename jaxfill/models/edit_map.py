@@ -43,14 +43,15 @@ class PlacedEdit(struct.PyTreeNode):
     """An edit spread over every layer, row and position of one run."""
 
     gate: Numbers  # [layer, batch, position]
+    slots: Numbers  # Each layer's index in the other arrays.
     strength: Numbers
     target: Numbers
     read: Numbers
     write: Numbers
 
     def delta(self, hidden: Float[Array, "batch seq embed"], layer: Array, frame: Frame) -> Array:
-        edit = jax.tree.map(lambda array: array[layer], self)
-        gate = jnp.take_along_axis(edit.gate, frame.positions, axis=1, mode="clip")
+        edit = jax.tree.map(lambda array: array[self.slots[layer]], self.replace(gate=None, slots=None))
+        gate = jnp.take_along_axis(self.gate[layer], frame.positions, axis=1, mode="clip")
         target = jnp.take_along_axis(edit.target, frame.positions[..., None], axis=1, mode="clip")
         if edit.read is None:
             delta = target - hidden
@@ -69,22 +70,27 @@ class Extent:
     capacity: int  # Of the position axis, padding included.
 
 
-def place(edit: Edit, depth: int, embed: int, extent: Extent) -> PlacedEdit:
+def place(edit: Edit, depth: int, embed: int, extent: Extent) -> tuple[PlacedEdit, bool]:
+    """Also says whether the edit covers positions past the extent."""
     if (width := (edit.target if edit.write is None else edit.write).shape[-1]) != embed:
         raise JaxfillError(f"An edit's vectors have {width} entries, but the model's residuals have {embed}.")
-    layers, slots = edited_layers(edit.layers, depth), np.zeros(depth, int)
+    layers, slots = edited_layers(edit.layers, depth), np.zeros(depth, np.int32)
     slots[list(layers)] = np.arange(len(layers))
+    # One size for any choice of layers saves compiling, except that a patch's values are too large for that.
+    kept = np.resize(
+        np.arange(len(layers)), 1 << (len(layers) - 1).bit_length() if edit.write is None else depth
+    )
 
     def spread(array: Numbers, what: str) -> Numbers:
-        return None if array is None else fitted(array, (len(layers), len(extent.starts)), what)[slots]
+        return None if array is None else fitted(array, (len(layers), len(extent.starts)), what)[kept]
 
     target = edit.target
     if edit.known:
         target = target[:, :, np.minimum(np.arange(extent.capacity), target.shape[2] - 1)]
-    arrays = {"strength": edit.strength, "target": target, "read": edit.read, "write": edit.write}
-    names = {"strength": "strengths", "target": "values", "read": "vectors", "write": "vectors"}
-    spread_out = {field: spread(array, names[field]) for field, array in arrays.items()}
-    return PlacedEdit(_gate(edit, depth, extent), **spread_out)
+    numbers = [spread(edit.strength, "strengths"), spread(target, "values")]
+    vectors = [spread(edit.read, "vectors"), spread(edit.write, "vectors")]
+    gate, goes_on = _gate(edit, depth, extent)
+    return PlacedEdit(gate, slots, *numbers, *vectors), goes_on
 
 
 def edited_layers(layers: Any, depth: int) -> tuple[int, ...]:
@@ -109,8 +115,8 @@ def numpy_for(values: Any) -> Any:
     return jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)) else np
 
 
-def _gate(edit: Edit, depth: int, extent: Extent) -> np.ndarray:
-    batch, missed = len(extent.starts), []
+def _gate(edit: Edit, depth: int, extent: Extent) -> tuple[np.ndarray, bool]:
+    batch, missed, goes_on = len(extent.starts), [], False
     gate = np.zeros((depth, batch, extent.capacity), bool)
     row_positions = [None] * batch if edit.positions is None else per_row(edit.positions, batch, "positions")
     for row, row_layers in enumerate(per_row(edit.layers, batch, "layers")):
@@ -118,7 +124,9 @@ def _gate(edit: Edit, depth: int, extent: Extent) -> np.ndarray:
         asked = _positions(row_positions[row], start, extent.ends[row], stop)
         # Positions outside this call are left out, so that a text gets the same edit however it is cut up.
         positions = asked[(asked >= start) & (asked < stop)]
-        if layers.size and asked.size and not positions.size and not start:
+        goes_on |= bool(layers.size and (asked >= stop).any())
+        # A later chunk may rightly lie past an edit's positions. Nothing else explains an edit that does nothing.
+        if layers.size and not positions.size and (edit.positions is None if start else asked.size):
             missed.append(row)
         if edit.known and layers.size and (positions >= (known := edit.known[row % len(edit.known)])).any():
             raise JaxfillError(
@@ -127,10 +135,8 @@ def _gate(edit: Edit, depth: int, extent: Extent) -> np.ndarray:
             )
         gate[layers[:, None], row, positions] = True
     if missed:
-        logger.warning(
-            "An edit's positions lie past the text of rows %s, so it changes nothing there.", missed
-        )
-    return gate
+        logger.warning("An edit covers no new token of rows %s, so it changes nothing there.", missed)
+    return gate, goes_on
 
 
 def _positions(chosen: Any, start: int, end: int, stop: int) -> np.ndarray:
@@ -142,10 +148,12 @@ def _positions(chosen: Any, start: int, end: int, stop: int) -> np.ndarray:
     if chosen is None:
         return np.arange(start, end)
     if isinstance(chosen, slice):
-        first, last = absolute(chosen.start or 0), stop if chosen.stop is None else absolute(chosen.stop)
+        first, last = absolute(chosen.start or 0), np.inf if chosen.stop is None else absolute(chosen.stop)
         if chosen.step is not None and chosen.step < 1:
             raise JaxfillError("A slice of edit positions must run forwards.")
-        return np.arange(max(first, 0), min(last, max(stop, first + 1)), chosen.step)
+        # One step past `stop` is enough to show that the slice goes on.
+        step = chosen.step or 1
+        return np.arange(max(first, 0), min(last, max(stop, first) + step), step)
     positions = absolute(whole_numbers(chosen, "positions"))
     if (positions < 0).any():
         raise JaxfillError(

@@ -16,7 +16,7 @@ import numpy as np
 from jaxfill.errors import JaxfillError
 from jaxfill.models.edit_map import Edit, Numbers, edited_layers, fitted, numpy_for
 from jaxfill.models.output import Output
-from jaxfill.models.selection import Selection
+from jaxfill.models.selection import Selection, random_streams
 
 __all__ = ["Edit", "ablate", "matched_control", "patch", "shift", "steer", "swap", "transfer"]
 
@@ -105,9 +105,13 @@ def matched_control(edited: Output, *, seed: int | Sequence[int] = 0) -> Edit:
 
     Each layer and row draws its own direction. With a seed for each row, a row draws what it would alone.
     """
-    norms, rows = edited.whole("edit_norms"), len(edited.lengths)
-    streams = [(seed, row) for row in range(rows)] if isinstance(seed, int) else [(each, 0) for each in seed]
-    generators = (np.random.default_rng([_CONTROL_STREAM, *stream]) for stream in streams)
+    norms, streams = edited.whole("edit_norms"), random_streams(seed, len(edited.lengths))
+    if not edited.edits_all_seen:
+        raise JaxfillError(
+            "The control would be weaker than the edit, which also covers later tokens or layers that the run "
+            "did not keep. Keep all the edited layers, and give the edit positions within the text."
+        )
+    generators = (np.random.default_rng([_CONTROL_STREAM, *stream]) for stream in streams.tolist())
     draws = np.stack(
         [rng.standard_normal((edited.depth, 1, edited.embed), np.float32) for rng in generators], 1
     )
@@ -117,7 +121,12 @@ def matched_control(edited: Output, *, seed: int | Sequence[int] = 0) -> Edit:
 
 
 def _floats(value: Numbers, what: str) -> Numbers:
-    array = numpy_for(value).asarray(value, np.float32)
+    try:
+        array = numpy_for(value).asarray(value, np.float32)
+    except (TypeError, ValueError) as error:
+        raise JaxfillError(
+            f"An edit's {what} must be numbers. For a word, see `jaxfill.direction`."
+        ) from error
     if isinstance(array, np.ndarray) and not np.isfinite(array).all():
         raise JaxfillError(f"An edit's {what} must be finite.")
     return array

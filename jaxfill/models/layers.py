@@ -59,7 +59,9 @@ class Norm(struct.PyTreeNode):
         y = x.astype(jnp.float32)
         if self.config.centered:
             y = y - y.mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.config.eps) * self.gain
+        power = jnp.square(y).mean(-1, keepdims=True)
+        # Overflow would scale by zero and so pass for a result. NaN gets reported.
+        y = y * jnp.where(power < jnp.inf, jax.lax.rsqrt(power + self.config.eps), jnp.nan) * self.gain
         return (y if self.bias is None else y + self.bias).astype(x.dtype)
 
 

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxfill.errors import JaxfillError
+from jaxfill.models.attention import entry_shapes
 from jaxfill.models.cache import Cache, Entries
 from jaxfill.models.config import ModelConfig
 from jaxfill.models.decoder import Decoder, Pass, Taps, forward
@@ -19,7 +20,15 @@ from jaxfill.models.generation import Generation, Progress, Sampler, decode
 from jaxfill.models.layers import Frame, Unembedding
 from jaxfill.models.output import Output
 from jaxfill.models.prompts import Prompts, padded, token_rows
-from jaxfill.models.selection import Indices, Selection, bucket, per_row, resolve, resolve_layers
+from jaxfill.models.selection import (
+    Indices,
+    Selection,
+    bucket,
+    per_row,
+    random_streams,
+    resolve,
+    resolve_layers,
+)
 from jaxfill.text.tokenizer import Tokenizer
 
 
@@ -49,6 +58,7 @@ class _Batch:
     edits: tuple[PlacedEdit, ...]
     past: Cache | None
     capacity: int
+    edits_go_on: bool
 
 
 class Model:
@@ -96,6 +106,10 @@ class Model:
 
     def unembed(self, residuals: Float[ArrayLike, "*batch embed"]) -> Float[Array, "*batch vocab"]:
         """The final norm, the head and any soft cap, in float32."""
+        if np.shape(residuals)[-1:] != (self.config.embed,):
+            raise JaxfillError(
+                f"Residuals end in an axis of {self.config.embed}, unlike {np.shape(residuals)}."
+            )
         return _unembed(self.decoder.unembedding, residuals)
 
     def run(
@@ -145,6 +159,8 @@ class Model:
             self.config.layers,
             self.config.embed,
             from_start=positions is None and batch.past is None,
+            edits_all_seen=not batch.edits_go_on
+            and not any(np.delete(edit.gate, kept_layers, 0).any() for edit in batch.edits),
             cache=new_cache,
             **{name: _unpadded(name, value, count, batch.ends.max()) for name, value in tapped.items()},
         )
@@ -173,7 +189,9 @@ class Model:
         _, prefilled = self._forward(batch, self._taps([], (), np.zeros((rows, 0), np.int32)), False, True)
         assert prefilled is not None
         if prefilled.last_residual is None:
-            raise JaxfillError("A truncated cache needs some new text in every row before generating.")
+            raise JaxfillError(
+                "An edited, spliced or truncated cache needs some new text in every row before generating."
+            )
         tokens = np.zeros((rows, bucket(max_tokens)), np.int32)
         start: Any = (np.int32(0), tokens, batch.ends, np.ones(rows, bool), np.True_)
         progress = Progress(*start, prefilled.last_residual, prefilled.entries)  # type: ignore[call-arg]
@@ -196,8 +214,9 @@ class Model:
         self, prompts: Prompts, past: Cache | None, edits: Edit | Sequence[Edit], to_generate: int
     ) -> _Batch:
         config, rows = self.config, self.encode(prompts, continuing=past is not None)
-        if past is not None and len(rows) == 1:
-            rows *= len(past.lengths)
+        if past is not None:
+            _check_cache(past, config, self.dtype)
+            rows *= len(past.lengths) if len(rows) == 1 else 1
         starts = np.array(past.lengths if past else [0] * len(rows), np.int32)
         if len(starts) != len(rows):
             raise JaxfillError(
@@ -213,11 +232,13 @@ class Model:
         ids, capacity = padded(rows, bucket(int(counts.max()))), bucket(int(stops.max()))
         offsets: Any = np.arange(ids.shape[1], dtype=np.int32)
         frame = Frame(offsets + starts[:, None], offsets < counts[:, None], self.mesh)
-        placed = tuple(
-            place(edit, config.layers, config.embed, Extent(starts, ends, stops, capacity))
-            for edit in ([edits] if isinstance(edits, Edit) else edits)
+        extent, listed = (
+            Extent(starts, ends, stops, capacity),
+            [edits] if isinstance(edits, Edit) else edits or (),
         )
-        return _Batch(ids, starts, ends, frame, placed, past, capacity)
+        placed = [place(edit, config.layers, config.embed, extent) for edit in listed]
+        go_on = any(goes_on for _, goes_on in placed)
+        return _Batch(ids, starts, ends, frame, tuple(edit for edit, _ in placed), past, capacity, go_on)
 
     def _taps(self, names: list[str], layers: tuple[int, ...], index: Any) -> Taps:
         slots: Any = np.full(self.config.layers, len(layers), np.int32)
@@ -241,20 +262,23 @@ class Model:
         return tapped, None if entries is None else Cache(entries, last, tuple(batch.ends.tolist()))
 
     def _sampler(self, rows: int, temperature: float, seed: Any, stop: Sequence[int] | None) -> Sampler:
-        streams = np.array(
-            [(each, 0) for each in seed] if np.iterable(seed) else [(seed, row) for row in range(rows)]
+        vocab = self.config.vocab
+        ends = self.tokenizer.eos_ids if stop is None else resolve(stop, vocab, "stop token ids")
+        fields: Any = np.float32(temperature), random_streams(seed, rows), np.isin(np.arange(vocab), ends)
+        return Sampler(*fields)
+
+
+def _check_cache(cache: Cache, config: ModelConfig, dtype: np.dtype) -> None:
+    found = {
+        name: (len(stored), *stored.shape[3:], stored.dtype.name) for name, stored in cache.entries.items()
+    }
+    wanted = {
+        name: (config.layers, *shape, dtype.name) for name, shape in entry_shapes(config.attention).items()
+    }
+    if found != wanted:
+        raise JaxfillError(
+            f"This cache is another model's: it holds {found}, and this model's hold {wanted}."
         )
-        if (
-            len(streams) != rows
-            or streams.dtype.kind not in "iu"
-            or streams.min() < 0
-            or streams.max() >= 2**32
-        ):
-            raise JaxfillError(
-                f"The seed must be a whole number from 0 to 2^32 - 1, or a list of {rows} of them."
-            )
-        stops: Any = np.isin(np.arange(self.config.vocab), self.tokenizer.eos_ids if stop is None else stop)
-        return Sampler(np.float32(temperature), streams.astype(np.uint32), stops)  # type: ignore[arg-type]
 
 
 def _kept_tokens(batch: _Batch, positions: Selection | None) -> list[np.ndarray]:

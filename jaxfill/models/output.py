@@ -19,6 +19,8 @@ class Output(struct.PyTreeNode):
     depth: int = struct.field(pytree_node=False)
     embed: int = struct.field(pytree_node=False)
     from_start: bool = struct.field(pytree_node=False)  # Whether `seq` is every position from 0 on.
+    # Whether every place that the edits cover is among the kept layers and within the text.
+    edits_all_seen: bool = struct.field(pytree_node=False)
     logits: Float[Array, "batch seq vocab"] | None = None
     embeddings: Float[Array, "batch seq embed"] | None = None  # The input to block 0.
     residuals: Float[Array, "layer batch seq embed"] | None = None  # Block outputs, after any edits.

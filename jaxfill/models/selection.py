@@ -55,3 +55,15 @@ def resolve_layers(layers: Indices | None, depth: int) -> tuple[int, ...]:
     if not chosen or len(set(chosen)) != len(chosen):
         raise JaxfillError(f"Name at least one layer, and each only once; got {chosen}.")
     return tuple(chosen)
+
+
+def random_streams(seed: Any, rows: int) -> np.ndarray:
+    """`[row, 2]`: one seed gives each row its own stream, and a list gives each row its seed's first stream."""
+    streams = np.array(
+        [(each, 0) for each in seed] if np.iterable(seed) else [(seed, row) for row in range(rows)]
+    )
+    if len(streams) != rows or streams.dtype.kind not in "iu" or streams.min() < 0 or streams.max() >= 2**32:
+        raise JaxfillError(
+            f"The seed must be a whole number from 0 to 2^32 - 1, or a list of {rows} of them."
+        )
+    return streams.astype(np.uint32)

@@ -1,6 +1,5 @@
 """The passages that a lens is fitted on."""
 
-import importlib.resources
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,8 @@ MAX_PASSAGES = 1_000_000
 MAX_CORPUS_CHARS = 256 * 2**20
 
 TEXT_COLUMNS = ("text", "texts", "content", "passage", "passages", "prompt", "prompts", "document", "body")
+
+_BUILTIN = Path(__file__).parents[1] / "data" / "corpus.jsonl"
 
 WIKITEXT_REPO = "Salesforce/wikitext"
 WIKITEXT_FILES = tuple(f"wikitext-103-raw-v1/train-{shard:05}-of-00002.parquet" for shard in range(2))
@@ -44,25 +45,32 @@ def load_corpus(
     """
     if limit is not None and not 1 <= limit <= MAX_PASSAGES:
         raise JaxfillError(f"The number of passages must be from 1 to {MAX_PASSAGES:,}, not {limit}.")
-    name = source.lower() if isinstance(source, str) else None
-    if name == "wikitext":
-        return _collect(_wikitext_passages(), limit or WIKITEXT_PASSAGES, "WikiText")
-    if name == "builtin":
-        with importlib.resources.as_file(importlib.resources.files("jaxfill") / "data/corpus.jsonl") as path:
-            return load_corpus(path, limit=limit)
-
+    if is_wikitext(source):
+        return _collect(passages(source), limit or WIKITEXT_PASSAGES, "WikiText")
     path = Path(source).expanduser()
+    if limit is None and path.is_file() and path.stat().st_size > MAX_CORPUS_CHARS:
+        raise _too_large(str(path))
+    return _collect(passages(source, column), limit, str(path))
+
+
+def is_wikitext(source: PathLike) -> bool:
+    return isinstance(source, str) and source.lower() == "wikitext"
+
+
+def passages(source: PathLike, column: str | None = None) -> Iterator[str]:
+    """What `load_corpus` lists, read only as far as it is used."""
+    if is_wikitext(source):
+        return _wikitext_passages()
+    path = _BUILTIN if isinstance(source, str) and source.lower() == "builtin" else Path(source).expanduser()
     if not path.is_file():
         raise JaxfillError(f"There is no file {str(source)!r}. A corpus is a file, 'builtin' or 'wikitext'.")
-    if limit is None and path.stat().st_size > MAX_CORPUS_CHARS:
-        raise _too_large(str(path))
-    return _collect(_file_passages(path, column), limit, str(path))
+    return (text for text in _file_passages(path, column) if text.strip())
 
 
-def _collect(passages: Iterable[str], limit: int | None, origin: str) -> list[str]:
+def _collect(texts: Iterable[str], limit: int | None, origin: str) -> list[str]:
     kept: list[str] = []
     chars = 0
-    for passage in itertools.islice((text for text in passages if text.strip()), limit):
+    for passage in itertools.islice(texts, limit):
         kept.append(passage)
         chars += len(passage)
         if len(kept) > MAX_PASSAGES or chars > MAX_CORPUS_CHARS:

@@ -66,10 +66,10 @@ def is_blank(tokenizer: Tokenizer, token_id: int) -> bool:
     return not tokenizer.decode([token_id]).strip()
 
 
-def loose_spelling(tokenizer: Tokenizer, token_id: int) -> bytes:
+def loose_spelling(tokenizer: Tokenizer, token_id: int) -> str:
     """A token's text without case or surrounding blanks, by which a readout counts as a copy of the prompt."""
-    spelling = tokenizer.token_bytes(token_id)
-    return spelling.strip().lower() or spelling
+    spelling = tokenizer.token_bytes(token_id).decode(errors="surrogateescape")
+    return spelling.strip().casefold() or spelling
 
 
 def _only_token(tokenizer: Tokenizer, spelling: str) -> int | None:

@@ -222,7 +222,8 @@ def test_short_texts_are_skipped_and_long_ones_cut(model, each_prompt):
     ("texts", "options", "message"),
     [
         ("one text", {}, "list of texts"),
-        (["too short"], {}, "None of the 1 texts"),
+        (["too short"], {}, "No text has the 18 tokens"),
+        (["a", float("nan")], {}, "Text 1 is nan"),
         (None, {"layers": [3]}, "before the target"),
         (None, {"max_tokens": 17}, "from 18 to 256"),
         (None, {"out": "lens.pt"}, "jaxfill export"),
@@ -231,3 +232,25 @@ def test_short_texts_are_skipped_and_long_ones_cut(model, each_prompt):
 def test_bad_settings_are_refused(model, texts, options, message):
     with pytest.raises(JaxfillError, match=message):
         jaxfill.fit(model, texts, **options)
+
+
+def test_offsets_count_usable_prompts_so_that_shards_never_overlap(model):
+    texts = [PROMPTS[0, :3], *PROMPTS]
+    shards = [jaxfill.fit(model, texts, offset=offset, prompts=3, **SHORT) for offset in (0, 3)]
+    assert (
+        merge(shards).provenance.prompt_hashes
+        == jaxfill.fit(model, PROMPTS, **SHORT).provenance.prompt_hashes
+    )
+
+
+def test_every_compiled_shape_is_checked_once(model, monkeypatch):
+    groups = []
+    monkeypatch.setattr("jaxfill.lens.fit.sweep", lambda *args: groups.extend(args[1]) or sweep.sweep(*args))
+    jaxfill.fit(model, [PROMPTS[0, :8], PROMPTS[1], PROMPTS[2, :9], PROMPTS[3]], **SHORT)
+    assert [group.check_error > 0 for group in groups] == [True, True, False, False]
+
+
+def test_a_fit_without_room_for_its_gradients_is_refused(model, monkeypatch):
+    monkeypatch.setattr("jaxfill.lens.fit.free_memory_each", lambda mesh: 10_000)
+    with pytest.raises(JaxfillError, match="gradients need"):
+        jaxfill.fit(model, PROMPTS, **SHORT)

@@ -1,5 +1,4 @@
 import dataclasses
-import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -148,5 +147,18 @@ def test_a_hub_repository_gives_the_lens_that_is_named_for_the_model(
     loaded = Lens.load("neuronpedia/jacobian-lens", jaxfill.load("maker/Tiny-1B"))
     assert loaded.target_layer == 3
     assert relative_error(loaded.jacobians[0], lens.jacobians[0]) < 1e-3
-    with pytest.raises(JaxfillError, match="names differ"):
-        Lens.load(shutil.copy(tmp_path / name, tmp_path), jaxfill.load("maker/Tiny-1B-Base"))
+    for other in ("maker/Tiny-1B-Base", "maker/Tiny-1B@step1000"):
+        with pytest.raises(JaxfillError, match="names differ"):
+            Lens.load(tmp_path / name, jaxfill.load(other))
+
+
+def test_a_published_lens_may_store_the_identity_but_not_a_deeper_models_layer(lens, tiny_model):
+    assert Lens(lens.jacobians | {3: np.eye(32)}, -1).bound_to(tiny_model("llama")).layers == [0, 1, 2]
+    with pytest.raises(JaxfillError, match="the model has 4 layers"):
+        Lens(lens.jacobians | {3: lens.jacobians[2]}, -1).bound_to(tiny_model("llama"))
+
+
+def test_a_tilde_means_the_home_folder(lens, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    lens.save("~/lens")
+    assert (tmp_path / "lens").is_file()

@@ -81,9 +81,10 @@ def test_ranks_do_not_depend_on_chunking_and_capped_ones_agree(model, monkeypatc
     np.testing.assert_array_equal(score(model, vectors, tokens=everything).ranks, whole.ranks)
 
 
-def test_a_non_finite_residual_is_an_error_and_never_a_rank(model):
+@pytest.mark.parametrize("value", [np.nan, 1e21, 0])
+def test_a_non_finite_overflowing_or_zero_residual_is_an_error_and_never_a_rank(model, value):
     with pytest.raises(JaxfillError, match="not finite"):
-        score(model, np.full((1, 32), np.nan))
+        score(model, np.full((1, 32), value))
 
 
 def test_the_thresholds_are_the_articles():
@@ -142,7 +143,7 @@ def test_a_tokens_direction_raises_its_lens_logit_fastest(family, tiny_model, ti
 def test_a_comparison_equals_three_separate_generations(model, lens, kind):
     sampling = {"max_tokens": 6, "temperature": 0.1, "seed": 2}
     words = "the" if kind == "steer" else ("the", "of")
-    result = compare(model, PROMPT, lens, **{kind: words}, strength=2.0, **sampling)
+    result = compare(model, PROMPT, lens, **{kind: words}, strength=2.0, layers=[2, 1], **sampling)
     where, clean = {"layers": [1, 2], "strength": 2.0}, model.run(PROMPT, residuals=True)
     first, second = (direction(model, lens, word, [1, 2]) for word in ("the", "of"))
     edit = {

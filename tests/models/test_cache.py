@@ -60,6 +60,8 @@ def test_splicing_takes_exactly_the_chosen_entries(model):
         np.testing.assert_array_equal(spliced[name], expected)
     restored, untouched = (model.run(REST, cache=cache).logits for cache in (edited.splice(clean), clean))
     np.testing.assert_array_equal(restored, untouched)
+    with pytest.raises(JaxfillError, match="needs some new text"):
+        model.generate(cache=spliced)  # Its first token would not feel the splice.
     with pytest.raises(JaxfillError, match="source cache ends"):
         edited.splice(clean.truncate(4), positions=[5])
 
@@ -78,6 +80,8 @@ def test_prompts_must_match_the_caches_rows(tiny_model):
     model = tiny_model("llama")
     with pytest.raises(JaxfillError, match="3 prompts for a cache of 2 rows"):
         model.run(random_ids(3, 4), cache=model.run(START).cache)
+    with pytest.raises(JaxfillError, match="another model's"):
+        model.run(REST, cache=jax.tree.map(lambda stored: stored[:2], model.run(START).cache))
     with pytest.raises(JaxfillError, match="cannot be negative"):
         model.run(
             REST, cache=model.run(START).cache, edits=edits.shift(np.ones(32), layers=[0], positions=-1)

@@ -134,3 +134,12 @@ def test_gradients_flow_to_an_edits_vector(model):
 def test_a_bad_edit_is_refused_with_its_cause(model, make, message):
     with pytest.raises(JaxfillError, match=message):
         model.run(IDS, edits=make(model.run(IDS[:, :9], residuals=True)))
+
+
+@pytest.mark.parametrize(("positions", "kept"), [(slice(1, None), None), ([2, 20], None), (None, [1])])
+def test_a_control_that_would_be_weaker_than_its_edit_is_refused(model, positions, kept):
+    edited = model.run(
+        IDS, edits=edits.shift(A, layers=[1, 2], positions=positions), layers=kept, edit_norms=True
+    )
+    with pytest.raises(JaxfillError, match="weaker than the edit"):
+        edits.matched_control(edited)

@@ -76,6 +76,7 @@ def test_non_finite_logits_are_an_error_and_never_a_token(model):
         ({"max_tokens": 250}, "context of 256"),
         ({"max_tokens": 0}, "at least 1"),
         ({"seed": [1]}, "list of 2"),
+        ({"stop": ["."]}, "whole numbers"),
     ],
 )
 def test_bad_settings_are_refused(model, options, message):
