@@ -4,6 +4,7 @@ python -m benchmarks.streaming --folder DIR      # Needs 21 GB of disk.
 """
 
 import base64
+import json
 import shutil
 from pathlib import Path
 
@@ -26,7 +27,9 @@ def write_tokenizer(folder: Path) -> None:
     tokens = [bytes([rank]) if rank < 256 else f"<{rank}>".encode() for rank in range(RANKS)]
     lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
     (folder / "tiktoken.model").write_text("".join(lines))
-    (folder / "tokenizer_config.json").write_text('{"added_tokens_decoder": {}}')
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"added_tokens_decoder": {RANKS: {"content": "[BOS]"}}})
+    )
 
 
 def main(_: list[str]) -> None:

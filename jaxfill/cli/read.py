@@ -22,11 +22,13 @@ def define(values: app.Flags) -> None:
 
 def main(values: app.Flags) -> None:
     from jaxfill.lens.reading import read
-    from jaxfill.lens.reading_text import reading_tables
+    from jaxfill.lens.reading_text import MOST_SHOWN, reading_tables
     from jaxfill.text.terminal import console, show
 
     model, lens = app.load_model_and_lens(values)
     options = app.options(values, "track", "layers", "positions", "top_k")
+    if not (values.positions or values.json or values.html):
+        options["positions"] = slice(-MOST_SHOWN, None)  # Earlier ones would be read and never shown.
     reading = read(model, prompt_text(values, model), lens, **options)
     if values.html:
         from jaxfill.report.page import write_report

@@ -24,7 +24,7 @@ _LEGEND = (
     "m not in the lens's top 10   = also in the prompt so far   #n a tracked word's lens rank"
 )
 _CELL_WIDTH = 22
-_MOST_OVERVIEW_TABLES = 2
+MOST_SHOWN = 12  # Positions in the overview.
 
 
 def describe_word(word: WordToken, tokenizer: Tokenizer) -> str:
@@ -41,8 +41,8 @@ def reading_tables(
         yield describe_word(word, reading.tokenizer)
     columns = max((width - 8) // _CELL_WIDTH, 1)
     if detail is None and len(reading.positions) > 1:
-        shown = reading.positions[-columns * _MOST_OVERVIEW_TABLES :]
-        yield f"\nThe top token at the last {len(shown)} of {len(reading.positions)} positions"
+        shown = reading.positions[-min(2 * columns, MOST_SHOWN) :]
+        yield f"\nThe top token at {len(shown)} of {len(reading.ids)} positions"
         for start in range(0, len(shown), columns):
             yield _overview(reading, shown[start : start + columns])
     for position in reading.positions[-1:] if detail is None else detail:
