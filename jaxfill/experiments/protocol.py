@@ -25,6 +25,24 @@ class Protocol:
     # A word is no control on an item whose own words or target share a token with it.
     exclude_shared_tokens: bool
     interval: Literal["wilson", "bootstrap"]
+    # Grade text by whole words, with one rule for every language. Otherwise, by prefix or substring.
+    word_boundaries: bool
+    # A control has the edit's norm at each layer and position, and each item draws its own.
+    matched_controls: bool
+    # Directions and every readout include the final norm.
+    norm_gain: bool
+    # Run the arms that tell a rewritten question from a copied answer.
+    copy_arms: bool
+    # Judge the lens's agreement on a fresh, unedited pass, before the name is said and outside the mouth.
+    independent_lens_check: bool
+    # Self-report counts only trials that answer yes or no. Otherwise silence counts as no.
+    answered_only: bool
+    # A cone's dimension is judged after removing the component that all its vectors share.
+    centred_cones: bool
+    # A trained probe's weights are carried back from standardised features to the residual's own basis.
+    probes_in_residual_basis: bool
+    # The operating dose is chosen on other items than it is tested on, and broken text is no success.
+    held_out_dose: bool
 
 
 CONTROLLED = Protocol(
@@ -36,6 +54,15 @@ CONTROLLED = Protocol(
     control_offset=None,
     exclude_shared_tokens=True,
     interval="wilson",
+    word_boundaries=True,
+    matched_controls=True,
+    norm_gain=True,
+    copy_arms=True,
+    independent_lens_check=True,
+    answered_only=True,
+    centred_cones=True,
+    probes_in_residual_basis=True,
+    held_out_dose=True,
 )
 PUBLISHED = Protocol(
     name="published",
@@ -46,6 +73,15 @@ PUBLISHED = Protocol(
     control_offset=7,
     exclude_shared_tokens=False,
     interval="bootstrap",
+    word_boundaries=False,
+    matched_controls=False,
+    norm_gain=False,
+    copy_arms=False,
+    independent_lens_check=False,
+    answered_only=False,
+    centred_cones=False,
+    probes_in_residual_basis=False,
+    held_out_dose=False,
 )
 PROTOCOLS = {protocol.name: protocol for protocol in (CONTROLLED, PUBLISHED)}
 

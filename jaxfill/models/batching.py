@@ -12,7 +12,7 @@ from jaxfill.models.prompts import Prompts
 from jaxfill.models.selection import bucket, resolve
 
 # Past these sizes a batch of resident weights runs no faster.
-_RESIDENT_TOKENS = {"cpu": 1024}
+_RESIDENT_TOKENS = {"cpu": 2048}
 _ACCELERATOR_TOKENS = 32768
 
 

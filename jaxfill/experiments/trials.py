@@ -1,0 +1,143 @@
+"""The trial runner. An experiment lists its trials one at a time, and they run as a few large batches.
+
+A trial's result does not depend on which others share its batch.
+"""
+
+import dataclasses
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxfill.models import edits
+from jaxfill.models.batching import tokens_per_batch
+from jaxfill.models.edit_map import Edit, edited_layers, fitted
+from jaxfill.models.model import Model
+from jaxfill.models.selection import bucket, per_row
+from jaxfill.progress import progress_bar
+
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    prompt: Sequence[int]  # Token ids, BOS included.
+    edit: Edit | None = None  # For one row, over the prompt. Any kind but a patch.
+    # If set, the trial runs a control instead: random directions, at the edit's norm per layer and position.
+    control_seed: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Pass `prompts` and `edit` to `Model.run` or `Model.generate`."""
+
+    indices: list[int]  # Each row's place in the list of trials. Some may repeat.
+    prompts: list[Sequence[int]]
+    edit: Edit
+
+
+def item_seed(seed: int, *identity: object) -> int:
+    """A seed for one item's control that stays the same when other items are added or removed."""
+    return zlib.crc32(repr((seed, *identity)).encode())
+
+
+def run_trials(
+    model: Model,
+    trials: Sequence[Trial],
+    procedure: Callable[[Batch], Sequence[Result]],
+    label: str = "Trials",
+) -> list[Result]:
+    """Calls `procedure` on each batch, for one result a row, and returns the results in the trials' order."""
+    if not trials:
+        return []
+    trials = _with_controls_drawn(model, trials)
+    order = np.argsort([len(trial.prompt) for trial in trials], kind="stable")
+    width = bucket(len(trials[order[-1]].prompt))
+    count = -(-len(trials) // max(tokens_per_batch(model, width) // width, 1))
+    # All batches have as many rows, so that they share compiled programs.
+    rows = -(-len(trials) // count)
+    results: dict[int, Result] = {}
+    with progress_bar(label, len(trials), "trial") as bar:
+        for start in range(0, len(trials), rows):
+            indices = order[np.minimum(np.arange(start, start + rows), len(trials) - 1)].tolist()
+            members = [trials[index] for index in indices]
+            batch = Batch(indices, [trial.prompt for trial in members], _stacked(model, members))
+            results.update(zip(indices, procedure(batch), strict=True))
+            bar.update(rows)
+    return [results[index] for index in range(len(trials))]
+
+
+def continuations(model: Model, trials: Sequence[Trial], tokens: int, label: str = "Trials") -> list[str]:
+    """Greedy, for a fixed number of tokens, whether or not the model ends its text."""
+
+    def generate(batch: Batch) -> list[str]:
+        return model.generate(batch.prompts, edits=batch.edit, max_tokens=tokens, stop=()).texts
+
+    return run_trials(model, trials, generate, label)
+
+
+def final_residuals(
+    model: Model, trials: Sequence[Trial], label: str = "Trials"
+) -> Float[np.ndarray, "trial embed"]:
+    """The last block's output at each prompt's last token. `readout.score` turns it into mouth ranks."""
+
+    def read(batch: Batch) -> Any:
+        out = model.run(
+            batch.prompts,
+            edits=batch.edit,
+            layers=-1,
+            positions=-1,
+            residuals=True,
+            logits=False,
+            cache=False,
+        )
+        return np.asarray(out.residuals, np.float32)[0, :, 0]
+
+    return np.array(run_trials(model, trials, read, label)).reshape(len(trials), model.config.embed)
+
+
+def _with_controls_drawn(model: Model, trials: Sequence[Trial]) -> list[Trial]:
+    controls = {index: trial for index, trial in enumerate(trials) if trial.control_seed is not None}
+    seeds = [trial.control_seed or 0 for trial in controls.values()]
+
+    def draw(batch: Batch) -> list[Edit]:
+        out = model.run(batch.prompts, edits=batch.edit, edit_norms=True, logits=False, cache=False)
+        norms = np.asarray(out.edit_norms)
+        alone = (
+            out.replace(lengths=(length,), edit_norms=norms[:, [row], :length])
+            for row, length in enumerate(out.lengths)
+        )
+        return [
+            edits.matched_control(run, seed=seeds[index])
+            for run, index in zip(alone, batch.indices, strict=True)
+        ]
+
+    real = [Trial(trial.prompt, trial.edit) for trial in controls.values()]
+    drawn = dict(zip(controls, run_trials(model, real, draw, "Sizing controls"), strict=True))
+    return [Trial(trial.prompt, drawn.get(index, trial.edit)) for index, trial in enumerate(trials)]
+
+
+def _stacked(model: Model, trials: Sequence[Trial]) -> Edit:
+    """One edit for the whole batch, of one form whatever its rows hold. A row with no edit has strength 0."""
+    depth, embed, lengths = model.config.layers, model.config.embed, [len(trial.prompt) for trial in trials]
+    rank = max((trial.edit.write.shape[2] for trial in trials if trial.edit), default=1)
+    strength = np.zeros((depth, len(trials)), np.float32)
+    target = np.zeros((depth, len(trials), max(lengths), rank), np.float32)
+    read, write = np.zeros((2, depth, len(trials), rank, embed), np.float32)
+    positions: list[Any] = [slice(0, length) for length in lengths]
+    for row, (edit, length) in enumerate(zip((trial.edit for trial in trials), lengths, strict=True)):
+        if edit is None:
+            continue
+        layers, own_rank = list(edited_layers(edit.layers, depth)), edit.write.shape[2]
+        own = [
+            fitted(part, (len(layers), 1), "values")[:, 0]
+            for part in (edit.strength, edit.target, edit.read, edit.write)
+        ]
+        strength[layers, row], target[layers, row, :length, :own_rank] = own[:2]
+        read[layers, row, :own_rank], write[layers, row, :own_rank] = own[2:]
+        if edit.positions is not None:
+            (positions[row],) = per_row(edit.positions, 1, "positions")
+    positions = [each if isinstance(each, slice) else np.atleast_1d(each) for each in positions]
+    return Edit(range(depth), positions, strength, target, read, write, lengths)
