@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxfill.checkpoints.convert import convert as convert
     from jaxfill.checkpoints.loading import load as load
     from jaxfill.experiments.audit import run_audit as run_audit
+    from jaxfill.experiments.running import run as run
     from jaxfill.lens.directions import direction as direction
     from jaxfill.lens.fit import fit as fit
     from jaxfill.lens.intervention import compare as compare
@@ -25,6 +26,7 @@ _HOMES = {
     "convert": "checkpoints.convert",
     "load": "checkpoints.loading",
     "run_audit": "experiments.audit",
+    "run": "experiments.running",
     "direction": "lens.directions",
     "fit": "lens.fit",
     "compare": "lens.intervention",

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import jaxfill
@@ -20,7 +20,6 @@ COMMANDS = {
     "plan": "Size a model from its config: memory, mesh, disk and time.",
     "convert": "Turn a Hugging Face model into an Orbax checkpoint, optionally int4.",
 }
-EXPERIMENTS = {"audit": "How often each lens reads a thought that the model is not about to say."}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -28,18 +27,28 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if arguments == ["--version"]:
         print(f"jaxfill {jaxfill.__version__}")
         sys.exit(0)
-    name, package = "jaxfill", "jaxfill.cli"
-    choice = _choose(name, "command", COMMANDS, arguments)
+    choice = _choose("jaxfill", "command", list(COMMANDS), COMMANDS.__getitem__, arguments)
     if choice == "run":
-        name, package = "jaxfill run", "jaxfill.experiments"
-        choice = _choose(name, "experiment", EXPERIMENTS, arguments)
-    app.run(f"{name} {choice}", importlib.import_module(f"{package}.{choice}"), arguments)
+        _run_experiment(arguments)
+    app.run(f"jaxfill {choice}", importlib.import_module(f"jaxfill.cli.{choice}"), arguments)
 
 
-def _choose(name: str, kind: str, options: dict[str, str], arguments: list[str]) -> str:
+def _run_experiment(arguments: list[str]) -> NoReturn:
+    from jaxfill.experiments import catalogue
+
+    def about(name: str) -> str:
+        return catalogue.find(name).about.strip().splitlines()[0]
+
+    catalogue.find(_choose("jaxfill run", "experiment", catalogue.names(), about, arguments)).main(arguments)
+
+
+def _choose(
+    name: str, kind: str, options: list[str], about: Callable[[str], str], arguments: list[str]
+) -> str:
     """Takes the first argument off the list."""
     if not arguments or arguments[0] in app.HELP_FLAGS:
-        listing = "".join(f"  {option:<10}{about}\n" for option, about in options.items())
+        width = max(map(len, options)) + 2
+        listing = "".join(f"  {option:<{width}}{about(option)}\n" for option in options)
         print(
             f"usage: {name} {kind.upper()} [flags]\n\n{listing}\n`{name} {kind.upper()} --help` lists its flags."
         )

@@ -15,12 +15,9 @@ from typing import TYPE_CHECKING, Any
 import jaxfill
 from jaxfill import files
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments.protocol import Protocol
-from jaxfill.experiments.sets import Sets
 
 if TYPE_CHECKING:
     from jaxfill.lens.lens import Lens
-    from jaxfill.models.model import Model
 
 FORMAT_VERSION = 1
 SUMMARY, RECORDS = "summary.json", "records.jsonl"
@@ -35,35 +32,28 @@ class Run:
     records: list[Json]
 
 
-def trial_settings(sets: Sets, protocol: Protocol, seed: int) -> Json:
-    """The settings that are known before a model is loaded."""
-    if type(seed) is not int or seed < 0:
-        raise JaxfillError(f"The seed must be a whole number from 0 up, not {seed!r}.")
-    switches = dataclasses.asdict(protocol)
-    return {
-        "protocol": switches.pop("name"),
-        "switches": switches,
-        "seed": seed,
-        "families": list(sets.families),
-        "sets_digest": _digest(sets.contents()),
-    }
+def describe(experiment: str, model: Any, lens: "Lens | None", sets: str, settings: Json) -> Json:
+    """The start of every summary. Two runs are the same run if their `settings` are equal.
 
-
-def describe(experiment: str, model: "Model", lens: "Lens | None", sets: Sets, settings: Json) -> Json:
-    """The start of every summary. Two runs are the same run if their `settings` are equal."""
+    `model` is a Model, or the stand-in from an experiment's `load_ends`.
+    """
     import jax
 
+    from jaxfill.models.model import Model
+
+    whole = isinstance(model, Model)
     return {
         "format_version": FORMAT_VERSION,
         "experiment": experiment,
         "settings": {
             "model": model.name,
-            "model_digest": _digest(dataclasses.asdict(model.origin.fingerprint)),
-            "dtype": str(model.dtype),
+            "model_digest": _digest(dataclasses.asdict(model.origin.fingerprint) if whole else model.digest),
+            "dtype": str(model.dtype) if whole else None,
+            "quantized": model.origin.quantized if whole else None,
             "lens_digest": lens and _lens_digest(lens),
             **settings,
         },
-        "sets": sets.source,
+        "sets": sets,
         "lens": lens
         and {
             "label": lens.label,
@@ -75,7 +65,7 @@ def describe(experiment: str, model: "Model", lens: "Lens | None", sets: Sets, s
             "jaxfill": jaxfill.__version__,
             "jax": jax.__version__,
             "python": platform.python_version(),
-            "device": model.mesh.local_devices[0].device_kind,
+            "device": jax.local_devices()[0].device_kind,
         },
     }
 

@@ -1,9 +1,11 @@
-"""Finding and reading prompt sets: the built-in ones, the official ones, or a user's."""
+"""The audit's families of prompts: the built-in ones, the official ones, or a user's.
+
+Other experiments find their files through `sources.Source`.
+"""
 
 import ast
 import contextlib
 import dataclasses
-import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -11,17 +13,14 @@ from pathlib import Path
 
 from jaxfill import hub
 from jaxfill.errors import JaxfillError
+from jaxfill.experiments.sources import UPSTREAM, Source, plain_name, table_rows, tables_in
 from jaxfill.files import PathLike
-from jaxfill.text.tables import TABLE_SUFFIXES, Row, read_rows
+from jaxfill.text.tables import TABLE_SUFFIXES, Row
 
-MAX_ITEMS = 100_000  # In one set.
 MAX_WORDS = 16  # In one item.
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "data" / "sets"
-OFFICIAL_URL = (
-    "https://raw.githubusercontent.com/anthropics/jacobian-lens/"
-    "581d398613e5602a5af361e1c34d3a92ea82ba8e/data/evaluations"
-)
+OFFICIAL_URL = f"{UPSTREAM}/evaluations"
 OFFICIAL_SHA256 = {
     "multilingual": "fa70b9bd89416a6d8d985a80dc628b109ae6fd3b25b9275c0fc5065d7ff4a0ef",
     "typo": "9d05e16b7234a57d0773d120a4e1c4e94fd3bc2235a8125d4200a70e60ab17aa",
@@ -62,6 +61,14 @@ class Sets:
         }
 
 
+def sets_from(source: Source, families: str | Sequence[str] | None = None) -> Sets:
+    """`load_sets` for an experiment's `load`: cut to the source's limit, and counted in its digest."""
+    whole = load_sets(source.sets, families)
+    sets = Sets(whole.source, {family: items[: source.limit] for family, items in whole.families.items()})
+    source.include(sets.contents())
+    return sets
+
+
 def load_sets(source: PathLike = "builtin", families: str | Sequence[str] | None = None) -> Sets:
     """Reads `families`, or all there are, from "builtin", "official", a folder of set files or one file."""
     if source in ("builtin", "official"):
@@ -84,20 +91,14 @@ def load_sets(source: PathLike = "builtin", families: str | Sequence[str] | None
 
 
 def _family_name(name: str) -> str:
-    return re.sub(r"[\s_]+", "-", name.strip().casefold()).removeprefix(_PREFIX)
+    return plain_name(name).removeprefix(_PREFIX)
 
 
 def _files_by_family(source: PathLike) -> dict[str, list[Path]]:
     """The six usual families come first, in their usual order."""
-    location = Path(source).expanduser()
-    if not str(source) or not location.exists():
-        raise JaxfillError(f"There is no folder {str(source)!r}. Give --sets builtin, official or a folder.")
-    paths = [location]
-    if location.is_dir():
-        tables = (path for path in location.iterdir() if path.suffix.lower() in TABLE_SUFFIXES)
-        paths = sorted(path for path in tables if not path.name.startswith("."))
+    paths = tables_in(source)
     if not paths:
-        raise JaxfillError(f"{location} has no set files. Their names end in {', '.join(TABLE_SUFFIXES)}.")
+        raise JaxfillError(f"{source} has no set files. Their names end in {', '.join(TABLE_SUFFIXES)}.")
     files: dict[str, list[Path]] = {family: [] for family in FAMILIES}
     for path in paths:
         files.setdefault(_family_name(path.stem), []).append(path)
@@ -106,11 +107,7 @@ def _files_by_family(source: PathLike) -> dict[str, list[Path]]:
 
 def _read_items(path: Path, family: str) -> list[Item]:
     required = [("prompt",), ("intermediates", "intermediate")]
-    rows = list(itertools.islice(read_rows(path, required, ["name", "target", "slots"]), MAX_ITEMS + 1))
-    if not rows:
-        raise JaxfillError(f"{path} has no items.")
-    if len(rows) > MAX_ITEMS:
-        raise JaxfillError(f"{path} is over the limit of {MAX_ITEMS:,} items.")
+    rows = table_rows(path, required, ["name", "target", "slots"])
     return [_item(row, family, number) for number, row in enumerate(rows, 1)]
 
 

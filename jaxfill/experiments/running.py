@@ -1,0 +1,97 @@
+"""Running an experiment: measure, grade, summarise and store."""
+
+import json
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxfill.errors import JaxfillError
+from jaxfill.experiments import catalogue, runs
+from jaxfill.experiments.experiment import Context, Experiment, Json
+from jaxfill.experiments.plan import Plan, make_plan
+from jaxfill.experiments.protocol import Protocol
+from jaxfill.experiments.results import Result
+
+if TYPE_CHECKING:
+    from jaxfill.lens.lens import Lens
+
+logger = logging.getLogger(__name__)
+
+BAND_START = 18 / 64  # Of the depth, as in the article.
+
+
+def run(experiment: str | Experiment, model: Any, lens: "Lens | None" = None, **choices: Any) -> Result:
+    """Runs an experiment on a loaded model, as `jaxfill run` does.
+
+    The keyword arguments are that command's flags: `sets`, `protocol`, `seed`, `seeds`, `items`, `layers`, `chat`,
+    `out`, `overwrite`, and the experiment's own. With `out` it writes `out/NAME`, or reuses the same run there.
+    """
+    experiment = catalogue.find(experiment) if isinstance(experiment, str) else experiment
+    return carry_out(make_plan(experiment, **choices), model, lens)
+
+
+def carry_out(plan: Plan, model: Any, lens: "Lens | None") -> Result:
+    experiment, settings = plan.experiment, plan.settings
+    check_lens(experiment, lens)
+    lens = None if experiment.lens == "unused" else lens
+    if experiment.load_ends:
+        model, lens = experiment.load_ends(model, lens)
+    else:
+        lens = lens and lens.bound_to(model)
+    layers = _layers(plan, model, lens)
+    header = runs.describe(experiment.name, model, lens, plan.sets, settings | {"layers": layers})
+    if plan.folder:
+        runs.check_folder(plan.folder, header["settings"], plan.overwrite)
+        if not plan.overwrite and (plan.folder / runs.SUMMARY).exists():
+            logger.info("%s holds this run already. Pass --overwrite to measure it again.", plan.folder)
+            stored = runs.read_run(plan.folder)
+            return Result(stored.summary, stored.records, experiment)
+    seeds = range(settings["seed"], settings["seed"] + settings["seeds"])
+    context = Context(model, lens, plan.protocol, list(seeds), layers, settings["chat"], plan.options)
+    records = [record | {"seed": record.get("seed")} for record in experiment.measure(context, plan.data)]
+    header |= {"layers": layers, "details": _as_stored(context.details)}
+    result = assess(experiment, header, _as_stored(records), plan.protocol)
+    if plan.folder:
+        runs.write_run(plan.folder, result, plan.overwrite)
+    return result
+
+
+def assess(experiment: Experiment, header: Json, records: Sequence[Json], protocol: Protocol) -> Result:
+    """Grades and summarises, with no model."""
+    graded = [record | experiment.grade(record, protocol) for record in records]
+    results = experiment.summarise(graded, protocol, header["settings"]["seed"])
+    return Result(_as_stored({**header, "claims": [], **results}), graded, experiment)
+
+
+def check_lens(experiment: Experiment, lens: object) -> None:
+    if lens is None and experiment.lens == "required":
+        raise JaxfillError(
+            f"{experiment.name} needs a lens. Fit one with `jaxfill fit`, and pass it as --lens."
+        )
+
+
+def _layers(plan: Plan, model: Any, lens: "Lens | None") -> list[int]:
+    from jaxfill.models.selection import resolve_layers
+
+    if plan.experiment.layers is None:
+        return []
+    depth = model.config.layers
+    if plan.layers is not None:
+        layers = sorted(resolve_layers(plan.layers, depth))
+    elif plan.experiment.layers == "band":
+        layers = list(range(round(BAND_START * depth), depth - 1))
+    else:
+        layers = lens.layers if lens else list(range(depth - 1))
+    if not layers:
+        raise JaxfillError(f"{model.name} has too few layers: there is nothing to use before its output.")
+    if lens and (missing := sorted(set(layers) - set(lens.layers))):
+        raise JaxfillError(f"The lens lacks layers {missing}. Choose --layers among {lens.layers}.")
+    return layers
+
+
+def _as_stored(value: Any) -> Any:
+    """So that a fresh run and one read back are graded alike."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
+    except ValueError as error:
+        raise JaxfillError("The run gave a number that is not finite. Is an edit too strong?") from error
