@@ -21,11 +21,14 @@ _END_MARK = "JAXFILL_END_OF_MESSAGE "
 class ChatText(str):
     """A rendered chat. Its template has written any BOS that it needs, so encoding adds none.
 
-    Adding text on the right, such as the start of an answer, keeps the type.
+    Adding text on the right, such as the start of an answer, or trimming it there keeps the type.
     """
 
     def __add__(self, more: str) -> "ChatText":
         return ChatText(super().__add__(more))
+
+    def rstrip(self, chars: str | None = None, /) -> "ChatText":
+        return ChatText(super().rstrip(chars))
 
 
 def render_chat(
