@@ -1,0 +1,3 @@
+from jaxfill.experiments.language import EXPERIMENT
+
+EXPERIMENT.main()

@@ -1,0 +1,3 @@
+from jaxfill.experiments.typo import EXPERIMENT
+
+EXPERIMENT.main()
