@@ -1,0 +1,3 @@
+from jaxfill.experiments.poetry import EXPERIMENT
+
+EXPERIMENT.main()

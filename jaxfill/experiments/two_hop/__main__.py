@@ -1,0 +1,3 @@
+from jaxfill.experiments.two_hop import EXPERIMENT
+
+EXPERIMENT.main()
