@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxfill.checkpoints.convert import convert as convert
     from jaxfill.checkpoints.loading import load as load
     from jaxfill.experiments.audit import run_audit as run_audit
+    from jaxfill.experiments.regrading import regrade as regrade
     from jaxfill.experiments.running import run as run
     from jaxfill.lens.directions import direction as direction
     from jaxfill.lens.fit import fit as fit
@@ -26,6 +27,7 @@ _HOMES = {
     "convert": "checkpoints.convert",
     "load": "checkpoints.loading",
     "run_audit": "experiments.audit",
+    "regrade": "experiments.regrading",
     "run": "experiments.running",
     "direction": "lens.directions",
     "fit": "lens.fit",

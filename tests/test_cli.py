@@ -9,7 +9,8 @@ import pytest
 
 import jaxfill
 from jaxfill import Lens
-from jaxfill.cli.main import COMMANDS, EXPERIMENTS
+from jaxfill.cli.main import COMMANDS
+from jaxfill.experiments import catalogue
 from jaxfill.lens.intervention import compare
 from jaxfill.text.corpus import load_corpus
 
@@ -43,7 +44,7 @@ class Page(HTMLParser):
 
 
 def test_help_needs_no_jax():
-    commands = [[name] for name in COMMANDS] + [["run", name] for name in EXPERIMENTS]
+    commands = [[name] for name in COMMANDS] + [["run", name] for name in catalogue.names()]
     script = f"""
 import sys
 from jaxfill.cli.main import main

@@ -14,6 +14,8 @@ COMMANDS = {
     "read": "Show what a model holds at each layer, and whether it is about to say it.",
     "generate": "Continue a prompt with and without an edit, beside a matched control.",
     "run": "Run an experiment.",
+    "study": "Fit or reuse lenses, run every experiment on each model, and build the report.",
+    "regrade": "Grade finished runs again, without the model.",
     "report": "Build one page from run folders.",
     "merge": "Join lenses fitted on different prompts.",
     "export": "Write a lens in the published .pt format.",

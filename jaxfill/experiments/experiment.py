@@ -42,6 +42,7 @@ regrading, and a place in `jaxfill study` and the report. Only `measure` may imp
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from jaxfill.experiments.claims import Claim
@@ -94,6 +95,7 @@ class Context:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # For `measure` to fill with what belongs to no trial, such as an axis's norms. It is `summary["details"]`.
     details: Json = dataclasses.field(default_factory=dict)
+    folder: Path | None = None  # The run's, if it is stored, for what `measure` keeps beside the records.
 
     @property
     def seed(self) -> int:
@@ -121,7 +123,8 @@ class Experiment:
     # One record a trial, in plain JSON types: texts, ranks and margins, and all that grading needs.
     # By convention `item` names the independent unit and `arm` the condition.
     measure: Callable[[Context, Any], Iterable[Json]]
-    # From graded records, the protocol and the first seed. It lists its verdicts under "claims".
+    # From graded records, the protocol and the first seed. It lists its verdicts under "claims". The keys
+    # settings, sets, lens, layers, details, versions, experiment, grading and judge are taken.
     summarise: Callable[[Sequence[Json], Protocol, int], Json]
     tables: Callable[[Json], Iterable[Table]]  # From the summary. Verdicts are shown without being asked for.
     notes: Callable[[Json], Iterable[str]] = lambda summary: ()

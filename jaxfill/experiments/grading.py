@@ -9,21 +9,24 @@ _LEADING_MARKS = " \"'`-.,:;!?"
 _ARTICLE = re.compile(r"(?:(?:the|an?|le|la|les|el|los|las|une?|una)\s+|l')")
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han put no space between words.
 _WORD_CHARACTER = rf"[^\W_{_UNSPACED}]"
+_COMPOUND = re.compile(rf"-{_WORD_CHARACTER}")
+_HAN_NUMERAL = "[零一二两三四五六七八九十百千万亿]"
 
 
 def starts_with(text: str, answer: str, protocol: Protocol) -> bool:
     """Whether a continuation opens with the answer.
 
-    With word boundaries, `four` no longer accepts `fourteen`, and an article may come first.
+    With word boundaries, `four` no longer accepts `fourteen`, nor `twenty` `twenty-one`, and an article
+    may come first.
     """
     if not protocol.word_boundaries:
         return text.strip().lstrip(_LEADING_MARKS).lower().startswith(answer.lower())
-    folded = _folded(text)
-    first = re.search(r"-?\d|[^\W_]", folded)  # Skips quotes, dashes and markup, but not a minus sign.
-    opening = folded[first.start() :] if first else ""
+    opening = _opening(_folded(text))
     article = _ARTICLE.match(opening)
-    pattern = _whole(answer)
-    return bool(pattern.match(opening) or (article and pattern.match(opening[article.end() :])))
+    # The text as it stands serves an answer that is itself a mark, such as `$`.
+    starts = [_folded(text).lstrip(), opening, *([_opening(opening[article.end() :])] if article else [])]
+    matches = filter(None, map(_whole(answer).match, starts))
+    return any(not _COMPOUND.match(found.string, found.end()) for found in matches)
 
 
 def mentions(text: str, name: str, protocol: Protocol) -> bool:
@@ -35,15 +38,23 @@ def has_word(text: str, word: str) -> bool:
     return _whole(word).search(_folded(text)) is not None
 
 
+def _opening(folded: str) -> str:
+    """Skips quotes, dashes and markup, but not a minus sign."""
+    first = re.search(r"-?\d|[^\W_]", folded)
+    return folded[first.start() :] if first else ""
+
+
 def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
 
 
 def _whole(answer: str) -> re.Pattern[str]:
-    """A number also does not match a part of `3.14` or `1,000`."""
+    """A number also does not match a part of `3.14`, `1,000` or `十四`. A blank answer matches nothing."""
     folded = _folded(answer).strip()
     before = rf"(?<!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, folded) else ""
     after = rf"(?!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, folded[-1:]) else ""
     before += r"(?<!\d[.,])" * folded[:1].isdigit()
     after += r"(?![.,]\d)" * folded[-1:].isdigit()
-    return re.compile(before + r"\s+".join(map(re.escape, folded.split())) + after)
+    if re.fullmatch(f"{_HAN_NUMERAL}+", folded):
+        before, after = f"(?<!{_HAN_NUMERAL})", f"(?!{_HAN_NUMERAL})"
+    return re.compile(before + (r"\s+".join(map(re.escape, folded.split())) or "(?!)") + after)

@@ -9,6 +9,7 @@ from typing import Any
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import runs
 from jaxfill.experiments.experiment import Experiment, Json, Option
+from jaxfill.experiments.judge import Judge
 from jaxfill.experiments.protocol import Protocol, as_protocol
 from jaxfill.experiments.sources import Source
 from jaxfill.files import PathLike
@@ -28,6 +29,7 @@ class Plan:
     settings: Json  # Those that are known without the model.
     folder: Path | None
     overwrite: bool
+    judge: Judge | None
 
 
 def make_plan(
@@ -40,6 +42,7 @@ def make_plan(
     items: int | None = None,
     layers: Any = None,
     chat: bool = False,
+    judge: str | None = None,
     out: PathLike | None = None,
     overwrite: bool = False,
     **own: Any,
@@ -51,6 +54,7 @@ def make_plan(
         "seeds": seeds > 1 and not experiment.seeded,
         "layers": layers is not None and not experiment.layers,
         "chat": chat and experiment.load_ends,
+        "a judge": judge is not None and not experiment.questions,
     }.items():
         if unusable:
             raise JaxfillError(f"{experiment.name} has no use for {name}.")
@@ -70,7 +74,8 @@ def make_plan(
     folder = None if out is None else runs.run_folder(out, experiment.name)
     if folder:
         runs.check_folder(folder, settings, overwrite)
-    return Plan(experiment, data, source.sets, protocol, options, layers, settings, folder, overwrite)
+    asker = None if judge is None else Judge(judge)
+    return Plan(experiment, data, source.sets, protocol, options, layers, settings, folder, overwrite, asker)
 
 
 def _check_whole(name: str, value: Any, least: int, most: int) -> None:
@@ -105,7 +110,9 @@ def _parsed(option: Option, value: Any) -> Any:
 
 def _as_kind(name: str, value: Any, kind: type) -> Any:
     try:
-        parsed = value if kind is bool else kind(str(value))
+        parsed: Any = (
+            {"true": True, "false": False}.get(str(value).lower()) if kind is bool else kind(str(value))
+        )
     except ValueError:
         parsed = None
     if value is None or type(parsed) is not kind or (kind is float and not math.isfinite(parsed)):

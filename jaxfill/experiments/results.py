@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from rich.console import RenderableType
 
-from jaxfill.experiments import cells, runs
+from jaxfill.experiments import cells, judge_agreement, runs
 from jaxfill.experiments.experiment import Experiment, Json, Table
 from jaxfill.text.terminal import as_text, plain, table
 
@@ -28,8 +29,9 @@ def renderables(experiment: Experiment, summary: Json) -> list[RenderableType]:
 
 def headings(summary: Json) -> Iterator[str]:
     settings, layers = summary["settings"], summary["layers"]
-    facts = [
+    facts: list[Any] = [
         f"{settings['protocol']} protocol",
+        "grading" in summary and f"regraded by the {summary['grading']} rules",
         f"sets {summary['sets']}",
         settings["items"] and f"first {settings['items']} items",
         settings["seeds"] > 1 and f"{settings['seeds']} seeds",
@@ -44,6 +46,8 @@ def headings(summary: Json) -> Iterator[str]:
 
 def tables(experiment: Experiment, summary: Json) -> Iterator[Table]:
     yield from experiment.tables(summary)
+    if "judge" in summary:
+        yield judge_agreement.table(summary["judge"])
     if summary["claims"]:
         header = ["Claim", "Verdict", "Evidence", "Items", "p", "Rule", "Published"]
         yield "Claims", header, list(map(_claim_row, summary["claims"]))

@@ -13,7 +13,7 @@ from jaxfill.experiments.protocol import CONTROLLED, PROTOCOLS
 from jaxfill.experiments.results import renderables
 from jaxfill.text.terminal import show
 
-CHOICES = ("sets", "protocol", "seed", "seeds", "items", "chat", "layers", "out", "overwrite")
+CHOICES = ("sets", "protocol", "seed", "seeds", "items", "chat", "layers", "judge", "out", "overwrite")
 
 
 def command(experiment: Experiment) -> ModuleType:
@@ -41,6 +41,11 @@ def define_choices(values: app.Flags, *, seeds: bool = True, chat: bool = True) 
     flags.DEFINE_bool("overwrite", False, "Measure again, replacing any run that is there.", values)
 
 
+def define_judge(values: app.Flags) -> None:
+    about = "A Claude model to grade free text as well. This sends the texts to the Claude API, at your cost."
+    flags.DEFINE_string("judge", None, about, values)
+
+
 def _define(experiment: Experiment, values: app.Flags) -> None:
     if experiment.load_ends:
         flags.DEFINE_string("model", None, "A hub id or a model's folder.", values, required=True)
@@ -57,6 +62,8 @@ def _define(experiment: Experiment, values: app.Flags) -> None:
     if experiment.layers:
         default = "the workspace band" if experiment.layers == "band" else "all that the lens has"
         app.define_indices("layers", f"By default, {default}.", values)
+    if experiment.questions:
+        define_judge(values)
     for option in experiment.options:
         _define_option(option, values)
 

@@ -1,15 +1,13 @@
 """Running an experiment: measure, grade, summarise and store."""
 
-import json
 import logging
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import catalogue, runs
-from jaxfill.experiments.experiment import Context, Experiment, Json
+from jaxfill.experiments.experiment import Context, Experiment
 from jaxfill.experiments.plan import Plan, make_plan
-from jaxfill.experiments.protocol import Protocol
+from jaxfill.experiments.regrading import as_stored, assess, judged
 from jaxfill.experiments.results import Result
 
 if TYPE_CHECKING:
@@ -24,13 +22,23 @@ def run(experiment: str | Experiment, model: Any, lens: "Lens | None" = None, **
     """Runs an experiment on a loaded model, as `jaxfill run` does.
 
     The keyword arguments are that command's flags: `sets`, `protocol`, `seed`, `seeds`, `items`, `layers`, `chat`,
-    `out`, `overwrite`, and the experiment's own. With `out` it writes `out/NAME`, or reuses the same run there.
+    `judge`, `out`, `overwrite`, and the experiment's own. With `out` it writes `out/NAME`, or reuses that run.
     """
     experiment = catalogue.find(experiment) if isinstance(experiment, str) else experiment
     return carry_out(make_plan(experiment, **choices), model, lens)
 
 
 def carry_out(plan: Plan, model: Any, lens: "Lens | None") -> Result:
+    """The measurements are stored before the judge is asked, so that its failure loses nothing."""
+    result = _measured(plan, model, lens)
+    if plan.judge and runs.is_writer():
+        result = judged(result, plan.judge)
+        if plan.folder:
+            runs.write_run(plan.folder, result, plan.overwrite)
+    return result
+
+
+def _measured(plan: Plan, model: Any, lens: "Lens | None") -> Result:
     experiment, settings = plan.experiment, plan.settings
     check_lens(experiment, lens)
     lens = None if experiment.lens == "unused" else lens
@@ -47,20 +55,14 @@ def carry_out(plan: Plan, model: Any, lens: "Lens | None") -> Result:
             stored = runs.read_run(plan.folder)
             return Result(stored.summary, stored.records, experiment)
     seeds = range(settings["seed"], settings["seed"] + settings["seeds"])
-    context = Context(model, lens, plan.protocol, list(seeds), layers, settings["chat"], plan.options)
+    context = Context(
+        model, lens, plan.protocol, list(seeds), layers, settings["chat"], plan.options, folder=plan.folder
+    )
     records = [record | {"seed": record.get("seed")} for record in experiment.measure(context, plan.data)]
-    header |= {"layers": layers, "details": _as_stored(context.details)}
-    result = assess(experiment, header, _as_stored(records), plan.protocol)
+    result = assess(experiment, header | {"layers": layers, "details": context.details}, as_stored(records))
     if plan.folder:
         runs.write_run(plan.folder, result, plan.overwrite)
     return result
-
-
-def assess(experiment: Experiment, header: Json, records: Sequence[Json], protocol: Protocol) -> Result:
-    """Grades and summarises, with no model."""
-    graded = [record | experiment.grade(record, protocol) for record in records]
-    results = experiment.summarise(graded, protocol, header["settings"]["seed"])
-    return Result(_as_stored({**header, "claims": [], **results}), graded, experiment)
 
 
 def check_lens(experiment: Experiment, lens: object) -> None:
@@ -87,11 +89,3 @@ def _layers(plan: Plan, model: Any, lens: "Lens | None") -> list[int]:
     if lens and (missing := sorted(set(layers) - set(lens.layers))):
         raise JaxfillError(f"The lens lacks layers {missing}. Choose --layers among {lens.layers}.")
     return layers
-
-
-def _as_stored(value: Any) -> Any:
-    """So that a fresh run and one read back are graded alike."""
-    try:
-        return json.loads(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
-    except ValueError as error:
-        raise JaxfillError("The run gave a number that is not finite. Is an edit too strong?") from error

@@ -52,6 +52,7 @@ def describe(experiment: str, model: Any, lens: "Lens | None", sets: str, settin
             "quantized": model.origin.quantized if whole else None,
             "lens_digest": lens and _lens_digest(lens),
             **settings,
+            "jaxfill_version": jaxfill.__version__,  # Another version may measure otherwise.
         },
         "sets": sets,
         "lens": lens
@@ -94,10 +95,15 @@ def check_folder(folder: Path, settings: Mapping[str, Any], overwrite: bool) -> 
             )
 
 
-def write_run(folder: Path, run: Run, overwrite: bool) -> None:
+def is_writer() -> bool:
+    """Every host has the same results, so the first alone stores them."""
     import jax
 
-    if jax.process_index():  # Every host has the same results.
+    return jax.process_index() == 0
+
+
+def write_run(folder: Path, run: Run, overwrite: bool) -> None:
+    if not is_writer():
         return
     check_folder(folder, run.summary["settings"], overwrite)  # Another run may have finished meanwhile.
     with files.replacing(folder / RECORDS) as scratch:
@@ -107,6 +113,15 @@ def write_run(folder: Path, run: Run, overwrite: bool) -> None:
             )
         (folder / SUMMARY).unlink(missing_ok=True)  # The old summary must never describe the new records.
     files.write_json(folder / SUMMARY, run.summary)
+
+
+def finished_runs(folder: files.PathLike) -> list[Path]:
+    """The runs in one experiment's folder, in the --out of `jaxfill run`, or in that of `jaxfill study`."""
+    root = Path(folder).expanduser()
+    found = sorted(path.parent for depth in range(3) for path in root.glob("*/" * depth + SUMMARY))
+    if not found:
+        raise JaxfillError(f"{folder} holds no finished run: it has no {SUMMARY}.")
+    return found
 
 
 def read_summary(folder: files.PathLike) -> Json:

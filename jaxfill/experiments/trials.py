@@ -48,13 +48,17 @@ def run_trials(
     trials: Sequence[Trial],
     procedure: Callable[[Batch], Sequence[Result]],
     label: str = "Trials",
+    width: int = 0,
 ) -> list[Result]:
-    """Calls `procedure` on each batch, for one result a row, and returns the results in the trials' order."""
+    """Calls `procedure` on each batch, for one result a row, and returns the results in the trials' order.
+
+    A procedure that goes on far past its prompts gives the `width`, in tokens, to size batches for.
+    """
     if not trials:
         return []
     trials = _with_controls_drawn(model, trials)
     order = np.argsort([len(trial.prompt) for trial in trials], kind="stable")
-    width = bucket(len(trials[order[-1]].prompt))
+    width = bucket(max(width, len(trials[order[-1]].prompt)))
     count = -(-len(trials) // max(tokens_per_batch(model, width) // width, 1))
     # All batches have as many rows, so that they share compiled programs.
     rows = -(-len(trials) // count)
@@ -135,7 +139,8 @@ def _stacked(model: Model, trials: Sequence[Trial]) -> Edit:
             fitted(part, (len(layers), 1), "values")[:, 0]
             for part in (edit.strength, edit.target, edit.read, edit.write)
         ]
-        strength[layers, row], target[layers, row, :length, :own_rank] = own[:2]
+        # A swap built from a padded run has values past the prompt's end.
+        strength[layers, row], target[layers, row, :length, :own_rank] = own[0], own[1][:, :length]
         read[layers, row, :own_rank], write[layers, row, :own_rank] = own[2:]
         if edit.positions is not None:
             (positions[row],) = per_row(edit.positions, 1, "positions")

@@ -9,8 +9,9 @@ from safetensors.numpy import load_file
 
 import jaxfill
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments import runs
+from jaxfill.experiments import claims, runs
 from jaxfill.experiments.audit import probes, run_audit
+from jaxfill.experiments.experiment import CONTINUE
 from jaxfill.experiments.protocol import CONTROLLED, PUBLISHED
 from jaxfill.experiments.sets import Item
 from jaxfill.lens.lens import Lens
@@ -109,7 +110,10 @@ def test_ranks_hits_and_floors_equal_a_slow_readout(tiny_folder, model, lens, it
 def test_splitting_a_set_changes_no_published_result(model, lens, sets, monkeypatch):
     whole = run_audit(model, lens, sets=sets, protocol="published", families="multihop")
     monkeypatch.setattr(probes, "PANEL_ITEMS", 11)
-    assert run_audit(model, lens, sets=sets, protocol="published", families="multihop") == whole
+    split = run_audit(model, lens, sets=sets, protocol="published", families="multihop")
+    assert split.summary == whole.summary
+    for one, other in zip(split.records, whole.records, strict=True):
+        assert one | {"panel": 0, "strict_on": []} == other | {"strict_on": []}
 
 
 @pytest.mark.parametrize("protocol", [CONTROLLED, PUBLISHED])
@@ -174,6 +178,38 @@ def test_a_planted_signal_is_found_and_a_shuffled_one_is_not(planted, tmp_path):
     assert (strict["rate"], strict["floor"], strict["p_value"]) == (0, pytest.approx(1 / 15), 1)
     said = found["said"]["logit"]
     assert (said["shadow"]["rate"], said["covert"]["rate"], said["hits"]["copy"]) == (1, 0, 16)
+
+
+@pytest.mark.parametrize("protocol", ["controlled", "published"])
+def test_verdicts_follow_a_planted_signal(planted, tmp_path, protocol):
+    model, shown, hidden = planted
+    lens = lens_of([np.eye(EMBED, k=-16)] * 3)
+    true, shuffled = (
+        [{"prompt": f" {a}", "intermediates": [b]} for a, b in zip(shown, words, strict=True)]
+        for words in (hidden, hidden[1:] + hidden[:1])
+    )
+
+    def verdicts(name, **families):
+        audit = run_audit(model, lens, sets=write_sets(tmp_path / name, **families), protocol=protocol)
+        return [claim["verdict"] for claim in audit.summary["claims"]]
+
+    yes, no, unknown = claims.SUPPORTED, claims.NOT_SUPPORTED, claims.UNTESTABLE
+    assert verdicts("a", multilingual=true, typo=shuffled, order_ops=true) == [yes, no, no, unknown]
+    assert verdicts("b", multilingual=true[:9], typo=true, order_ops=shuffled * 3) == [
+        unknown,
+        yes,
+        yes,
+        unknown,
+    ]
+
+
+def test_with_chat_the_same_word_is_read_after_the_template(model, lens, sets, items):
+    raw, chat = (
+        run_audit(model, lens, sets=sets, families="poetry", chat=on).records for on in (False, True)
+    )
+    line = items["poetry"][0]["prompt"].rpartition("\n")[0] + "\n"
+    assert chat[0]["position"] + 1 == len(model.tokenizer.encode(model.tokenizer.chat(CONTINUE) + line))
+    assert [row["read_at"] for row in raw] == [row["read_at"] for row in chat]
 
 
 def test_copies_and_restated_targets_are_strict_but_not_net(planted, tmp_path):
@@ -264,7 +300,7 @@ def test_another_run_is_refused_before_any_work(model, lens, sets, tiny_model, t
 )
 def test_mistakes_are_reported_before_the_model_is_loaded(cli, tmp_path, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("jaxfill.app.load_model_and_lens", None)
+    monkeypatch.setattr("jaxfill.app.load_model", None)
     (tmp_path / "file").touch()
     (tmp_path / "used/audit").mkdir(parents=True)
     summary = {"format_version": 1, "settings": {"protocol": "published"}}

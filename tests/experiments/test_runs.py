@@ -1,9 +1,9 @@
 import pytest
 
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments import runs
-from jaxfill.experiments.protocol import CONTROLLED, as_protocol
-from jaxfill.experiments.sets import load_sets
+from jaxfill.experiments import audit, runs
+from jaxfill.experiments.plan import make_plan
+from jaxfill.experiments.protocol import as_protocol
 from tests.experiments.reference import write_sets
 
 
@@ -44,13 +44,13 @@ def test_an_unknown_summary_is_replaced_only_on_request(tmp_path, text, message)
 def test_the_sets_digest_follows_the_items_and_not_the_folder(tmp_path):
     def settings(folder, word):
         sets = write_sets(tmp_path / folder, mine=[{"prompt": "a", "intermediates": [word]}])
-        return runs.trial_settings(load_sets(sets), CONTROLLED, 0)
+        return make_plan(audit.EXPERIMENT, sets=sets).settings
 
     assert settings("one", "b") == settings("two", "b") != settings("two", "c")
 
 
 def test_a_bad_seed_or_protocol_is_refused():
     with pytest.raises(JaxfillError, match="seed must be a whole number"):
-        runs.trial_settings(load_sets(families="typo"), CONTROLLED, -1)
+        make_plan(audit.EXPERIMENT, seed=-1)
     with pytest.raises(JaxfillError, match="Choose from controlled, published"):
         as_protocol("loose")

@@ -75,7 +75,7 @@ def test_a_bad_folder_is_refused(tmp_path, monkeypatch):
         load_sets(tmp_path)
     with pytest.raises(JaxfillError, match="has no items"):
         load_sets(write_sets(tmp_path, typo=[]))
-    monkeypatch.setattr(sets, "MAX_ITEMS", 1)
+    monkeypatch.setattr("jaxfill.experiments.sources.MAX_ITEMS", 1)
     with pytest.raises(JaxfillError, match="over the limit of 1 items"):
         load_sets(write_sets(tmp_path, typo=ITEMS))
     (tmp_path / "Typo.json").write_text(json.dumps(ITEMS))

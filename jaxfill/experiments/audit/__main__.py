@@ -1,6 +1,3 @@
-import sys
+from jaxfill.experiments.audit import EXPERIMENT
 
-from jaxfill import app
-from jaxfill.experiments import audit
-
-app.run("jaxfill run audit", audit, sys.argv[1:])
+EXPERIMENT.main()

@@ -1,8 +1,7 @@
 """Runs the model and turns ranks into records. Each prompt is unembedded once for each layer and lens."""
 
-import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -10,8 +9,7 @@ from jaxtyping import Float, Int
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments.audit.criteria import SWEEP, outcomes
 from jaxfill.experiments.audit.probes import Panel, Probe, Word, panels, prepare
-from jaxfill.experiments.protocol import Protocol
-from jaxfill.experiments.runs import Json
+from jaxfill.experiments.experiment import Context, Json
 from jaxfill.experiments.sets import Sets
 from jaxfill.lens.lens import Lens
 from jaxfill.lens.reading import HIT_RANK, status
@@ -26,9 +24,6 @@ from jaxfill.text.words import loose_spelling
 # Bounds the residuals held at once, yet takes a streamed model through all six families together.
 _PANELS_PER_PASS = 8
 
-# For each family, lens and slot, one block a panel: the strict hits of every item's words on every prompt.
-Pairings = dict[tuple[str, str, str | None], list[Int[np.ndarray, "prompt item"]]]
-
 
 @dataclasses.dataclass(frozen=True)
 class _Ranks:
@@ -36,24 +31,23 @@ class _Ranks:
     crossed: Int[np.ndarray, "prompt word"]  # Each word's best rank on each prompt, capped.
 
 
-def audited_layers(model: Model, lens: Lens | None) -> list[int]:
-    """Both lenses get the same layers. The last one is the mouth itself."""
-    if model.config.layers < 2:
-        raise JaxfillError(f"{model.name} has one layer, so there is nothing before its output to audit.")
-    return list(range(model.config.layers - 1)) if lens is None else lens.layers
-
-
-def measure(
-    model: Model, lens: Lens | None, sets: Sets, protocol: Protocol, seed: int
-) -> tuple[list[Json], Pairings]:
-    layers, lenses = audited_layers(model, lens), ({"jacobian": lens} if lens else {}) | {"logit": None}
+def measure(context: Context, sets: Sets, lenses: Mapping[str, Lens | None] | None = None) -> list[Json]:
+    """All `lenses` are read at the same layers. By default they are the context's and, as None, the logit lens."""
+    model, protocol, layers = context.model, context.protocol, list(context.layers)
+    if model.config.layers - 1 in layers:
+        raise JaxfillError(
+            f"Layer {model.config.layers - 1} is the mouth itself. Audit the layers before it."
+        )
+    lenses = lenses or ({context.lens.kind: context.lens} if context.lens else {}) | {"logit": None}
+    opening = context.encode("")
     work = [
         panel
         for family, items in sets.families.items()
-        for panel in panels(family, prepare(model.tokenizer, family, items, protocol), protocol, seed)
+        for panel in panels(
+            family, prepare(model.tokenizer, family, items, protocol, opening), protocol, context.seed
+        )
     ]
     records: list[Json] = []
-    pairings: Pairings = collections.defaultdict(list)
     with progress_bar("Auditing", sum(len(panel.members) for panel in work), "item") as bar:
         for panel, residuals in _with_residuals(model, work):
             mouth = _mouth_ranks(model, panel, residuals[-1])
@@ -62,12 +56,9 @@ def measure(
                 crossed = outcomes(seen.crossed, mouth.crossed)
                 skip_first = reader.provenance.skip_first if reader else 0
                 records += _records(model.tokenizer, panel, name, skip_first, layers, seen, mouth, crossed)
-                if protocol.control_offset is None:
-                    for slot, block in _strict_blocks(panel, crossed["strict"]):
-                        pairings[panel.family, name, slot].append(block)
             bar.update(len(panel.members))
     families = {family: place for place, family in enumerate(sets.families)}
-    return sorted(records, key=lambda row: (families[row["family"]], row["index"])), dict(pairings)
+    return sorted(records, key=lambda row: (families[row["family"]], row["index"]))
 
 
 def _with_residuals(
@@ -143,11 +134,12 @@ def _records(
 ) -> Iterator[Json]:
     controls = panel.is_control.sum(0).tolist()
     control_hits = {name: (met & panel.is_control).sum(0).tolist() for name, met in crossed.items()}
-    columns = iter(range(len(controls)))
+    columns, prompts = iter(range(len(controls))), np.array([probe.index for probe in panel.prompts])
     for probe, ranks, mouth_ranks in zip(panel.members, seen.own, mouth.own, strict=False):
         in_prompt = {loose_spelling(tokenizer, token) for token in probe.ids}
         for word, slot, column in zip(probe.words, probe.item.slots, columns, strict=False):
-            record = {"family": panel.family, "lens": lens} | _trial(tokenizer, probe, word, slot)
+            record = {"family": panel.family, "lens": lens, "panel": panel.members[0].index}
+            record |= _trial(tokenizer, probe, word, slot)
             if word.read_as:
                 rank, depth, token = min((int(ranks[t].min()), ranks[t].argmin(), t) for t in word.read_as)
                 hits = {loose_spelling(tokenizer, t) for t in word.read_as if ranks[t].min() < HIT_RANK}
@@ -164,6 +156,7 @@ def _records(
                     "unfitted": len(probe.ids) <= skip_first,
                     "controls": controls[column],
                     "control_hits": {name: counts[column] for name, counts in control_hits.items()},
+                    "strict_on": prompts[crossed["strict"][:, column]].tolist(),
                 }
             yield record
 
@@ -189,12 +182,3 @@ def _best(mouth_ranks: dict[int, np.ndarray], word: Word) -> int:
 
 def _restates(word: Word, slot: str, target: Word | None) -> bool:
     return target is not None and (slot == "answer" or not set(word.read_as).isdisjoint(target.read_as))
-
-
-def _strict_blocks(panel: Panel, strict: np.ndarray) -> Iterator[tuple[str | None, np.ndarray]]:
-    """Sums the hits over each item's words: over all of them, under None, and over those of each slot."""
-    slots = np.array([slot for probe in panel.members for slot in probe.item.slots])
-    starts = np.cumsum([0, *(len(probe.words) for probe in panel.members[:-1])])
-    for slot in (None, *dict.fromkeys(slots.tolist())):
-        hits = strict if slot is None else strict & (slots == slot)
-        yield slot, np.add.reduceat(hits, starts, axis=1, dtype=np.int8)

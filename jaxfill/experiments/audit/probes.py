@@ -47,7 +47,11 @@ class Panel:
         return [word for probe in self.members for word in probe.words]
 
 
-def prepare(tokenizer: Tokenizer, family: str, items: Sequence[Item], protocol: Protocol) -> list[Probe]:
+def prepare(
+    tokenizer: Tokenizer, family: str, items: Sequence[Item], protocol: Protocol, opening: Sequence[int] = ()
+) -> list[Probe]:
+    """A chat template's `opening` takes the place of any BOS."""
+
     @functools.cache
     def word(text: str) -> Word:
         names = tokens.spellings(text, protocol, arithmetic=family == "order-ops")
@@ -55,10 +59,11 @@ def prepare(tokenizer: Tokenizer, family: str, items: Sequence[Item], protocol: 
         variants = tokens.opening_tokens(tokenizer, names) if protocol.mouth_variants else []
         return Word(text, read_as, list(dict.fromkeys(read_as + variants)))
 
-    probes = []
+    probes, replaced = [], len(tokenizer.encode("")) if opening else 0
     for index, item in enumerate(items):
         try:
             ids, target = _read_point(tokenizer, family, item, protocol, word)
+            ids = [*opening, *ids[replaced:]]
             probes.append(Probe(index, item, ids, list(map(word, item.intermediates)), target))
         except JaxfillError as error:
             raise JaxfillError(f"{item.place}: {error}") from error

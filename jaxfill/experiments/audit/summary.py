@@ -2,20 +2,23 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxfill.experiments import statistics
 from jaxfill.experiments.audit.criteria import PASS_AT, SWEEP, outcomes
-from jaxfill.experiments.audit.measuring import Pairings
+from jaxfill.experiments.audit.verdicts import verdicts
 from jaxfill.experiments.protocol import Protocol
 from jaxfill.experiments.runs import Json
 from jaxfill.lens.reading import HIT_RANK, SHADOW_RANK, STRICT_RANK
 
 
-def summarise(records: Sequence[Json], pairings: Pairings, protocol: Protocol, seed: int) -> Json:
-    def results(rows: Sequence[Json], family: str, lens: str, slot: str | None = None) -> Json:
-        found, blocks = rates(rows, protocol, seed), pairings.get((family, lens, slot), [])
+def summarise(records: Sequence[Json], protocol: Protocol, seed: int) -> Json:
+    def results(rows: Sequence[Json], slot: str | None = None) -> Json:
+        found = rates([row for row in rows if slot in (None, row["slot"])], protocol, seed)
+        panels = _grouped(rows, "panel").values() if protocol.control_offset is None else ()
+        blocks = [_strict_block(panel, slot) for panel in panels]
         testable = found["words"] and any(len(block) > 1 for block in blocks)
         found["strict"]["p_value"] = statistics.permutation_p(blocks, seed) if testable else None
         return found
@@ -25,11 +28,15 @@ def summarise(records: Sequence[Json], pairings: Pairings, protocol: Protocol, s
         by_lens, lenses = _grouped(family_rows, "lens"), {}
         for lens, rows in by_lens.items():
             slots = _grouped(rows, "slot")
-            by_slot = {slot: results(slots[slot], family, lens, slot) for slot in slots if len(slots) > 1}
-            lenses[lens] = results(rows, family, lens) | {"slots": by_slot}
+            by_slot = {slot: results(rows, slot) for slot in slots if len(slots) > 1}
+            lenses[lens] = results(rows) | {"slots": by_slot}
         families[family] = _inventory(next(iter(by_lens.values()))) | {"lenses": lenses}
     thresholds = {"hit": HIT_RANK, "shadow": SHADOW_RANK, "strict": STRICT_RANK}
-    return {"thresholds": thresholds, "families": families}
+    return {
+        "thresholds": thresholds,
+        "families": families,
+        "claims": verdicts(records, families, protocol, seed),
+    }
 
 
 def rates(records: Sequence[Json], protocol: Protocol, seed: int = 0) -> Json:
@@ -74,6 +81,16 @@ def rates(records: Sequence[Json], protocol: Protocol, seed: int = 0) -> Json:
     }
 
 
+def _strict_block(panel: Sequence[Json], slot: str | None) -> np.ndarray:
+    """The strict hits of each item's words, or those in one slot, on each of the panel's prompts."""
+    places = {index: place for place, index in enumerate(_grouped(panel, "index"))}
+    block = np.zeros((len(places), len(places)), np.int8)
+    for row in panel:
+        if not row["skipped"] and slot in (None, row["slot"]):
+            block[[places[index] for index in row["strict_on"]], places[row["index"]]] += 1
+    return block
+
+
 def _inventory(rows: Sequence[Json]) -> Json:
     items = list({row["index"]: row for row in rows}.values())
     skipped = [row["word"] for row in rows if row["skipped"]]
@@ -87,7 +104,7 @@ def _inventory(rows: Sequence[Json]) -> Json:
     }
 
 
-def _grouped(rows: Sequence[Json], field: str) -> dict[str, list[Json]]:
+def _grouped(rows: Sequence[Json], field: str) -> dict[Any, list[Json]]:
     groups = collections.defaultdict(list)
     for row in rows:
         groups[row[field]].append(row)

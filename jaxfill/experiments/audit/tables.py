@@ -2,28 +2,27 @@
 
 from collections.abc import Callable, Iterator
 
-from rich.console import RenderableType
+from jaxfill.experiments.cells import p_value, percent
+from jaxfill.experiments.experiment import Json, Table
+from jaxfill.experiments.results import headings as headings
 
-from jaxfill.experiments.runs import Json
-from jaxfill.text.terminal import plain, table
-
-_LENS_NAMES = {"jacobian": "J", "logit": "logit"}
+_LENS_NAMES = {"jacobian": "J"}
 _SKIPPED_SHOWN = 5
 
 Columns = dict[str, Callable[[Json], str]]
 Rows = list[tuple[str, str, Json]]  # A family or slot, a lens, and its results.
 
 _STRICT: Columns = {
-    "Strict": lambda found: _percent(found["strict"]["rate"]),
+    "Strict": lambda found: percent(found["strict"]["rate"]),
     "95% CI": lambda found: _interval(found["strict"]),
-    "Floor": lambda found: _percent(found["strict"]["floor"]),
-    "p": lambda found: "-" if found["strict"]["p_value"] is None else f"{found['strict']['p_value']:.4f}",
-    "Net": lambda found: _percent(found["net"]["rate"]),
+    "Floor": lambda found: percent(found["strict"]["floor"]),
+    "p": lambda found: p_value(found["strict"]["p_value"]),
+    "Net": lambda found: percent(found["net"]["rate"]),
 }
 _RATES: Columns = {
     "Words": lambda found: str(found["words"]),
-    "Hit": lambda found: _percent(found["hit"]["rate"]),
-    "Shadow": lambda found: _percent(found["shadow"]["rate"]),
+    "Hit": lambda found: percent(found["hit"]["rate"]),
+    "Shadow": lambda found: percent(found["shadow"]["rate"]),
     **_STRICT,
 }
 _DOUBTS: Columns = {
@@ -35,27 +34,7 @@ _DOUBTS: Columns = {
 }
 
 
-def audit_tables(summary: Json) -> list[RenderableType]:
-    """Headings, tables and notes, to pass to `jaxfill.text.terminal.show`."""
-    parts: list[RenderableType] = [*headings(summary)]
-    for title, header, rows in sections(summary):
-        parts += ["", plain(title, "bold"), table(header, rows)]
-    return [*parts, "", *notes(summary)]
-
-
-def headings(summary: Json) -> list[str]:
-    settings, layers = summary["settings"], summary["layers"]
-    return [
-        f"Audit of {settings['model']}: {settings['protocol']} protocol, sets {summary['sets']}, "
-        f"{len(layers)} layers from {layers[0]} to {layers[-1]}.",
-        f"J is a {summary['lens']['label']}."
-        if summary["lens"]
-        else "No Jacobian lens was given, so only the logit lens was audited. Pass --lens to audit both.",
-    ]
-
-
-def sections(summary: Json) -> Iterator[tuple[str, list[str], list[list[str]]]]:
-    """Each table's title, header and rows."""
+def sections(summary: Json) -> Iterator[Table]:
     families = [
         (family, lens, found)
         for family, results in summary["families"].items()
@@ -69,7 +48,11 @@ def sections(summary: Json) -> Iterator[tuple[str, list[str], list[list[str]]]]:
         ("What the strict hits are", "Family", families, _DOUBTS),
     ]:
         cells = [
-            [name * (lens == rows[0][1]), _LENS_NAMES[lens], *(cell(found) for cell in columns.values())]
+            [
+                name * (lens == rows[0][1]),
+                _LENS_NAMES.get(lens, lens),
+                *(cell(found) for cell in columns.values()),
+            ]
             for name, lens, found in rows
         ]
         if cells:
@@ -83,7 +66,7 @@ def _slots(results: Json) -> Rows:
 
 def _series(rows: Rows, group: str, prefix: str) -> Columns:
     def column(key: str) -> Callable[[Json], str]:
-        return lambda found: f"{_percent(found[group][key]['rate'])} ({_percent(found[group][key]['floor'])})"
+        return lambda found: f"{percent(found[group][key]['rate'])} ({percent(found[group][key]['floor'])})"
 
     return {prefix + key: column(key) for key in rows[0][2][group]}
 
@@ -99,6 +82,8 @@ def notes(summary: Json) -> Iterator[str]:
     if summary["lens"]:
         first = summary["lens"]["skip_first"]
         yield f"Unfitted: read before position {first}, where the lens was not fitted."
+    else:
+        yield "No Jacobian lens was given, so only the logit lens was audited. Pass --lens to audit both."
     for family, results in summary["families"].items():
         if words := results["skipped_words"]:
             shown = ", ".join(words[:_SKIPPED_SHOWN]) + ", ..." * (len(words) > _SKIPPED_SHOWN)
@@ -110,9 +95,5 @@ def notes(summary: Json) -> Iterator[str]:
             yield f"{family}: {repeats} of {results['items']} prompts are repeats, yet count as independent."
 
 
-def _percent(rate: float | None) -> str:
-    return "-" if rate is None else f"{100 * rate:.1f}"
-
-
 def _interval(measure: Json) -> str:
-    return "-" if measure["rate"] is None else f"{_percent(measure['low'])}-{_percent(measure['high'])}"
+    return "-" if measure["rate"] is None else f"{percent(measure['low'])}-{percent(measure['high'])}"

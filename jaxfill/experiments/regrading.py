@@ -1,0 +1,80 @@
+"""From a run's records to its grades and summary. No model is needed, so a finished run can be graded again."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxfill.errors import JaxfillError
+from jaxfill.experiments import catalogue, judge_agreement, runs
+from jaxfill.experiments.experiment import Experiment, Json
+from jaxfill.experiments.judge import Judge
+from jaxfill.experiments.protocol import Protocol, as_protocol
+from jaxfill.experiments.results import Result
+from jaxfill.files import PathLike
+
+# The switches that can change after measuring.
+GRADING_SWITCHES = ("word_boundaries", "interval", "answered_only")
+# The parts of a summary that do not come from `summarise`.
+_HEADER = ("format_version", "experiment", "settings", "sets", "lens", "versions", "layers", "details")
+_OPTIONAL_HEADER = ("grading", "judge")
+
+
+def regrade(folder: PathLike, *, grading: str | None = None, judge: str | None = None) -> dict[Path, Result]:
+    """Grades and summarises again, in place, every finished run in `folder`.
+
+    `grading` names a protocol whose grading rules and intervals to take. `judge` names a Claude model.
+    """
+    rules = None if grading is None else as_protocol(grading)
+    folders, asker, results = runs.finished_runs(folder), None if judge is None else Judge(judge), {}
+    for each in folders:
+        run = runs.read_run(each)
+        try:
+            header = run.summary if rules is None else _with_rules(run.summary, rules)
+            result = assess(catalogue.find(header["experiment"]), header, run.records)
+        except (KeyError, TypeError) as error:
+            raise JaxfillError(
+                f"The run in {each} is incomplete, or from another version: {error}."
+            ) from error
+        results[each] = judged(result, asker)
+        runs.write_run(each, results[each], overwrite=True)
+    return results
+
+
+def assess(experiment: Experiment, header: Json, records: Sequence[Json]) -> Result:
+    """`header` may be a whole summary, whose results are then replaced."""
+    settings = header["settings"]
+    protocol, seed = Protocol(settings["protocol"], **settings["switches"]), settings["seed"]
+    graded = [record | experiment.grade(record, protocol) for record in records]
+    results = experiment.summarise(graded, protocol, seed)
+    if taken := results.keys() & {*_HEADER, *_OPTIONAL_HEADER}:
+        raise ValueError(f"The summary of {experiment.name} uses the reserved keys {sorted(taken)}.")
+    summary = {key: header[key] for key in (*_HEADER, *(key for key in _OPTIONAL_HEADER if key in header))}
+    if "judge" in summary:
+        summary["judge"] = summary["judge"] | {"agreement": judge_agreement.agreement(graded, protocol, seed)}
+    return Result(as_stored(summary | {"claims": []} | results), as_stored(graded), experiment)
+
+
+def judged(result: Result, judge: Judge | None) -> Result:
+    experiment = result.experiment
+    if judge is None or experiment.questions is None:
+        return result
+    records = judge_agreement.with_judgements(result.records, experiment.questions, judge)
+    return assess(experiment, result.summary | {"judge": {"model": judge.model}}, records)
+
+
+def as_stored(value: Any) -> Any:
+    """In plain JSON types, so that a fresh run and one read back are graded alike."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
+    except ValueError as error:
+        raise JaxfillError("The run gave a number that is not finite. Is an edit too strong?") from error
+
+
+def _with_rules(summary: Json, rules: Protocol) -> Json:
+    settings, wanted = summary["settings"], dataclasses.asdict(rules)
+    switches = settings["switches"] | {switch: wanted[switch] for switch in GRADING_SWITCHES}
+    kept = {key: value for key, value in summary.items() if key != "grading"}
+    noted = {} if rules.name == settings["protocol"] else {"grading": rules.name}
+    return kept | noted | {"settings": settings | {"switches": switches}}
