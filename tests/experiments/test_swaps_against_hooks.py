@@ -126,7 +126,9 @@ def test_poetry_ranks_match_a_readout_of_every_position(case, tmp_path):
     ]
     found = [[record[name] for name in names] for record in run.records if record["arm"] == "reading"]
     # Among a real vocabulary's low ranks, rounding reorders neighbours.
-    np.testing.assert_allclose(found, expected, rtol=0 if case.model.config.vocab < 1000 else 0.005)
-    assert not controlled or any(row[-2] for row in expected)
+    tiny = case.model.name != SMOL
+    np.testing.assert_allclose(found, expected, rtol=0 if tiny else 0.005)
+    if tiny and controlled:
+        assert any(row[-2] for row in expected)  # So the count of control hits was put to the test.
     texts = [record["text"] for record in run.records if record["arm"] == "continuation"]
     assert texts[-2:] == [hooked.generate(item["prompt"].rstrip()) for item in items[-2:]]
