@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxfill.lens.lens import Lens as Lens
     from jaxfill.lens.merging import merge as merge
     from jaxfill.lens.reading import read as read
+    from jaxfill.lens.tuned import tune as tune
     from jaxfill.models import edits as edits
     from jaxfill.planning.plan import plan as plan
     from jaxfill.text.corpus import load_corpus as load_corpus
@@ -35,6 +36,7 @@ _HOMES = {
     "Lens": "lens.lens",
     "merge": "lens.merging",
     "read": "lens.reading",
+    "tune": "lens.tuned",
     "edits": "models",
     "plan": "planning.plan",
     "load_corpus": "text.corpus",

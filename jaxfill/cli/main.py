@@ -11,6 +11,7 @@ from jaxfill import app
 COMMANDS = {
     "demo": "Fit a quick lens on a small model, read it and audit it.",
     "fit": "Fit a Jacobian lens.",
+    "tune": "Train a tuned lens, to compare with.",
     "read": "Show what a model holds at each layer, and whether it is about to say it.",
     "generate": "Continue a prompt with and without an edit, beside a matched control.",
     "run": "Run an experiment.",

@@ -109,12 +109,11 @@ def _parsed(option: Option, value: Any) -> Any:
 
 
 def _as_kind(name: str, value: Any, kind: type) -> Any:
+    parsed: Any
     try:
-        parsed: Any = (
-            {"true": True, "false": False}.get(str(value).lower()) if kind is bool else kind(str(value))
-        )
+        parsed = {"true": True, "false": False}.get(str(value).lower()) if kind is bool else kind(str(value))
     except ValueError:
         parsed = None
-    if value is None or type(parsed) is not kind or (kind is float and not math.isfinite(parsed)):
+    if value is None or type(parsed) is not kind or (isinstance(parsed, float) and not math.isfinite(parsed)):
         raise JaxfillError(f"{name} takes {_KINDS[kind]}, not {value!r}.")
     return parsed
