@@ -175,6 +175,22 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
+def weight_index(folder: Path) -> dict[str, str]:
+    """The file that holds each tensor. It is empty for a model that is one file."""
+    return {} if weight_files(folder) == [_WEIGHTS] else read_json(folder / _WEIGHTS_INDEX)["weight_map"]
+
+
+def weight_file(name: PathLike, folder: Path, filename: str) -> Path:
+    """One of the `weight_files` of `folder = model_folder(name, weights=False)`, downloaded if need be."""
+    import huggingface_hub
+
+    if Path(name).expanduser().is_dir() or (folder / filename).is_file():
+        return folder / filename
+    repo = str(name).partition("@")[0]
+    with _explained(f"{repo}/{filename}"):
+        return Path(huggingface_hub.hf_hub_download(repo, filename, revision=folder.name))
+
+
 def _cached_snapshot(repo: str, revision: str | None, weights: bool) -> Path | None:
     """Returns the cached folder if it has the config and any weights that were asked for."""
     import huggingface_hub

@@ -33,9 +33,7 @@ def direction(
         jnp.take(unembedding.head.weight, resolve(ids, model.config.vocab, "token ids"), 0), np.float32
     )
     if gain:
-        rows = rows * np.asarray(unembedding.norm.gain)
-        if unembedding.norm.config.centered:
-            rows -= rows.mean(-1, keepdims=True)
+        rows = with_gain(rows, np.asarray(unembedding.norm.gain), unembedding.norm.config.centered)
     vectors = np.stack(
         [
             rows if lens is None or layer == lens.target_layer else rows @ lens.jacobian(layer)
@@ -45,6 +43,14 @@ def direction(
     if not (norms := np.linalg.norm(vectors, axis=-1, keepdims=True)).all():
         raise JaxfillError(f"The lens gives no direction for {word!r}: its vector is zero.")
     return (vectors / norms)[:, 0 if isinstance(word, str | int | np.integer) else slice(None)]
+
+
+def with_gain(
+    rows: Float[np.ndarray, "token embed"], gain: Float[np.ndarray, " embed"], centered: bool
+) -> Float[np.ndarray, "token embed"]:
+    """Rows of the unembedding as they act on the final norm's input."""
+    rows = rows * gain
+    return rows - rows.mean(-1, keepdims=True) if centered else rows
 
 
 def workspace_band(depth: int) -> range:

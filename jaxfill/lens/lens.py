@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import weakref
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -11,7 +12,7 @@ from jaxtyping import Float
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
 from jaxfill.lens.provenance import QUICK_BELOW_TOKENS, Provenance
-from jaxfill.models.model import Model
+from jaxfill.models.model import Model, Origin
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ Matrices = dict[int, Float[np.ndarray, "embed_out embed_in"]]
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Lens:
-    jacobians: Matrices
+    jacobians: Matrices  # In a tuned lens, the trained matrices.
     target_layer: int  # Negative, counting from the end, in a published lens not yet bound to a model.
     provenance: Provenance = Provenance()
     # The mean over prompts of +J for the first half and -J for the second. With J it gives each half's mean.
@@ -53,15 +54,21 @@ class Lens:
         return sorted(self.jacobians)
 
     @property
+    def kind(self) -> Literal["jacobian", "tuned"]:
+        return "tuned" if self.provenance.tuning else "jacobian"
+
+    @property
     def quick(self) -> bool:
         """Whether the prompts were too short for this to be the published estimator."""
         made = self.provenance
-        return bool(made.tokens and made.prompts and made.tokens < QUICK_BELOW_TOKENS * made.prompts)
+        short = made.tokens and made.prompts and made.tokens < QUICK_BELOW_TOKENS * made.prompts
+        return bool(short) and self.kind == "jacobian"
 
     @property
     def label(self) -> str:
         made, errors = self.provenance, self.split_half_errors()
-        parts = ["quick Jacobian lens (short prompts)" if self.quick else "Jacobian lens"]
+        name = "tuned lens" if self.kind == "tuned" else "Jacobian lens"
+        parts = [f"quick {name} (short prompts)" if self.quick else name]
         if made.prompts:
             length = f" of {made.tokens / made.prompts:.0f} tokens" if made.tokens else ""
             parts.append(f"{made.prompts} prompt{'s' * (made.prompts > 1)}{length}")
@@ -91,34 +98,39 @@ class Lens:
         """This lens, checked against `model`. The same model in another dtype, or converted, is accepted."""
         if self._bound and self._bound() is model:
             return self
-        config, made = model.config, self.provenance
-        target = self.target_layer + config.layers * (self.target_layer < 0)
+        checked = self.checked_against(model.origin, model.config.layers, model.config.embed)
+        return dataclasses.replace(checked, _bound=weakref.ref(model))
+
+    def checked_against(self, origin: Origin, layers: int, embed: int, *, whole: bool = True) -> "Lens":
+        """`bound_to` for a model that is not loaded. Unless it is `whole`, only the weights that it has count."""
+        made = self.provenance
+        target = self.target_layer + layers * (self.target_layer < 0)
         shape, difference = self.jacobians[self.layers[0]].shape, None
-        if shape != (config.embed, config.embed):
-            difference = f"its matrices are {shape[0]} by {shape[1]}, and the model's width is {config.embed}"
-        elif not self.layers[-1] <= target < config.layers:
-            difference = (
-                f"it carries layer {self.layers[-1]} to {target}, and the model has {config.layers} layers"
-            )
+        if shape != (embed, embed):
+            difference = f"its matrices are {shape[0]} by {shape[1]}, and the model's width is {embed}"
+        elif not self.layers[-1] <= target < layers:
+            difference = f"it carries layer {self.layers[-1]} to {target}, and the model has {layers} layers"
         elif made.fingerprint:
-            difference = made.fingerprint.difference(model.origin.fingerprint)
-        elif made.model and _differ_by_name(made.model, model.name):
+            ours, theirs = made.fingerprint, origin.fingerprint
+            samples = {name: row for name, row in ours.samples.items() if whole or name in theirs.samples}
+            difference = dataclasses.replace(ours, samples=samples).difference(theirs)
+        elif made.model and _differ_by_name(made.model, origin.name):
             difference = "the names differ, and a published lens carries no other proof of its model"
         else:
             logger.warning(
-                "This lens has no fingerprint, so only its shape was checked against %s.", model.name
+                "This lens has no fingerprint, so only its shape was checked against %s.", origin.name
             )
         if difference:
             raise JaxfillError(
-                f"This lens was fitted on {made.model or 'another model'}, not {model.name}: {difference}."
+                f"This lens was fitted on {made.model or 'another model'}, not {origin.name}: {difference}."
             )
-        if (fitted_on := made.estimator and made.estimator.quantized) != model.origin.quantized:
-            weights = (fitted_on or "original", model.origin.quantized or "original")
+        if (fitted_on := made.estimator and made.estimator.quantized) != origin.quantized:
+            weights = (fitted_on or "original", origin.quantized or "original")
             logger.warning(
                 "This lens was fitted on the model's %s weights, and is used on its %s ones.", *weights
             )
         jacobians = {layer: matrix for layer, matrix in self.jacobians.items() if layer != target}
-        return dataclasses.replace(self, jacobians=jacobians, target_layer=target, _bound=weakref.ref(model))
+        return dataclasses.replace(self, jacobians=jacobians, target_layer=target, _bound=None)
 
 
 def _differ_by_name(fitted_on: str, loaded: str) -> bool:

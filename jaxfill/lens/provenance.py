@@ -13,11 +13,23 @@ QUICK_BELOW_TOKENS = 96
 class Estimator(pydantic.BaseModel, frozen=True):
     """What two fits must share to be one fit."""
 
-    rule: Literal["j"] = "j"
+    rule: Literal["j", "tuned"] = "j"
     max_tokens: int
     skip_first: int
     dtype: str
     quantized: str | None = None  # By `jaxfill convert`, which leaves the model's fingerprint as it was.
+
+
+class Tuning(pydantic.BaseModel, frozen=True):
+    """How a tuned lens was trained, and each layer's mean KL from the model's output on held-out prompts."""
+
+    epochs: int
+    steps: int
+    learning_rate: float
+    seed: int
+    held_out_hashes: tuple[str, ...]
+    logit_lens_kl: dict[int, float]  # Where training began.
+    held_out_kl: dict[int, float]
 
 
 class Provenance(pydantic.BaseModel, frozen=True):
@@ -37,3 +49,4 @@ class Provenance(pydantic.BaseModel, frozen=True):
     finished: bool = True
     check_error: float | None = None  # The worst relative difference from an independent JVP.
     software: dict[str, str] = {}
+    tuning: Tuning | None = None
