@@ -1,0 +1,3 @@
+from jaxfill.experiments.capture import EXPERIMENT
+
+EXPERIMENT.main()
