@@ -14,7 +14,15 @@ from huggingface_hub import hf_hub_download
 from jaxfill.text.tokenizer import Tokenizer
 
 DATA = resources.files("jaxfill") / "data"
-SETS = ["multilingual", "typo", "multihop", "order-ops", "poetry", "association"]
+OFFICIAL_SIZES = {
+    "multilingual": 107,
+    "typo": 96,
+    "multihop": 93,
+    "order-ops": 55,
+    "poetry": 98,
+    "association": 102,
+}
+SETS = list(OFFICIAL_SIZES)
 SETS_WITH_TARGETS = {"multilingual", "multihop", "order-ops"}
 INTERMEDIATES_PER_ITEM = {"multilingual": 4, "order-ops": 2}
 OPERATIONS = {
@@ -65,7 +73,7 @@ def passages():
 @pytest.mark.parametrize("name", SETS)
 def test_a_set_has_enough_distinct_items_with_the_expected_fields(name):
     items = read_set(name)
-    assert len(items) >= 52
+    assert len(items) >= OFFICIAL_SIZES[name]
     assert len({item["name"] for item in items}) == len({item["prompt"] for item in items}) == len(items)
     fields = {"name", "prompt", "intermediates"} | ({"target"} if name in SETS_WITH_TARGETS else set())
     for item in items:

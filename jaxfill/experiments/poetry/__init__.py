@@ -7,17 +7,14 @@ from typing import Any
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments.experiment import Context, Experiment, Json, Option
 from jaxfill.experiments.poetry import summary
-from jaxfill.experiments.sets import Item, load_sets, sets_from
+from jaxfill.experiments.sets import Item, sets_from
 from jaxfill.experiments.sources import Source
 
 
 def load(source: Source, options: Mapping[str, Any]) -> list[Item]:
     if options["horizon"] < 1:
         raise JaxfillError(f"horizon must be at least 1, not {options['horizon']}.")
-    if source.sets == "builtin":  # The audit's built-in couplets are too few to bound a rate of 5%.
-        items = load_sets(source.find("lens-eval-poetry")).families["poetry"][: source.limit]
-    else:
-        items = sets_from(source, "poetry").families["poetry"]
+    items = sets_from(source, "poetry").families["poetry"]
     for item in items:
         if "\n" not in item.prompt.strip():
             raise JaxfillError(

@@ -35,11 +35,7 @@ class Data:
 def load(source: Source, options: Mapping[str, Any]) -> Data:
     registers.check_options(options)
     audited = sets_from(source, "typo").families["typo"]
-    given = [(item.place, item.prompt, item.intermediates[0]) for item in audited]
-    if source.sets == "builtin":  # The audit's own set is smaller than the article's.
-        rows = source.rows("typo-extra", ["prompt", "intended"])
-        given += [(row.place, row.text("prompt"), row.text("intended")) for row in rows]
-    placed = [(each[0], _typo(*each)) for each in given[: source.limit]]
+    placed = [(item.place, _typo(item.place, item.prompt, item.intermediates[0])) for item in audited]
     registers.check_distinct((place, typo.prompt) for place, typo in placed)
     typos = [typo for _, typo in placed]
     return Data(_sentences(source, {typo.intended.casefold() for typo in typos}), typos)
