@@ -28,8 +28,12 @@ def reply(record: Json, protocol: Protocol) -> str:
 def is_broken(text: str) -> bool:
     """Whether it has no letter or digit, has invalid bytes, or is at least half one piece said over and over."""
     packed = "".join(text.split()).rstrip("\ufffd")  # The last token may end inside a character.
-    loop = max((len(match[0]) for match in re.finditer(r"(.+?)\1{2,}", packed)), default=0)
-    return not any(map(str.isalnum, packed)) or "\ufffd" in packed or 2 * loop >= len(packed)
+    letters = "".join(filter(str.isalpha, packed))  # A loop's last turn may lack its comma.
+    return not any(map(str.isalnum, packed)) or "\ufffd" in packed or _loops(packed) or _loops(letters)
+
+
+def _loops(text: str) -> bool:
+    return any(2 * len(match[0]) >= len(text) for match in re.finditer(r"(.+?)\1{2,}", text))
 
 
 def doses(records: Sequence[Json]) -> list[float]:

@@ -175,7 +175,7 @@ def test_a_chat_s_axis_leaves_out_the_template(register, tiny_model):
 
 
 @pytest.mark.parametrize(
-    "text", ["", " \n\n", "，，，，，，，，", "，杭州，杭州，杭州", " the the the the", "a\ufffdb c"]
+    "text", ["", " \n\n", "，，，，，，，，", "，杭州，杭州，杭州", " so, so, so", "a\ufffdb c"]
 )
 def test_broken_text_is_recognised(text):
     assert dosing.is_broken(text)
