@@ -1,0 +1,3 @@
+from jaxfill.experiments.cone import EXPERIMENT
+
+EXPERIMENT.main()

@@ -1,0 +1,163 @@
+"""The audit of three lenses at once, with each pair compared item by item."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxfill.errors import JaxfillError
+from jaxfill.experiments import audit, cells, claims, statistics
+from jaxfill.experiments.experiment import Context, Experiment, Json, Option, Table
+from jaxfill.experiments.protocol import Protocol
+from jaxfill.experiments.sets import Sets
+from jaxfill.experiments.sources import Source
+
+if TYPE_CHECKING:
+    from jaxfill.lens.lens import Lens
+
+TUNED_FILE = "tuned.safetensors"
+PAIRS = (("jacobian", "logit"), ("jacobian", "tuned"), ("tuned", "logit"))
+MORE_STRICT_HITS = claims.Claim(
+    "lens_comparison.strict",
+    "The Jacobian lens has more strict hits than the logit lens.",
+    "not in the article; its records give fewer, 31.3% against 40.0% on multilingual prompts",
+    "Qwen3-4B",
+)
+
+
+def _load(source: Source, options: Mapping[str, Any]) -> tuple[Sets, "Lens | None"]:
+    sets, path = audit.EXPERIMENT.load(source, options), options["tuned_lens"]
+    if not path:
+        return sets, None
+    from jaxfill.lens.lens_files import load_lens
+
+    tuned = load_lens(Path(path), None)
+    if tuned.kind != "tuned":
+        raise JaxfillError(f"--tuned_lens {path} is not a tuned lens. Train one with `jaxfill tune`.")
+    with Path(path).expanduser().open("rb") as file:  # Another lens under the same name makes another run.
+        source.include(hashlib.file_digest(file, "sha256").hexdigest())
+    return sets, tuned
+
+
+def _measure(context: Context, loaded: tuple[Sets, "Lens | None"]) -> list[Json]:
+    import jax
+
+    from jaxfill.experiments.audit.measuring import measure
+    from jaxfill.lens.tuned import tune
+
+    (sets, given), model, layers = loaded, context.model, list(context.layers)
+    if context.lens is None or context.lens.kind != "jacobian":
+        raise JaxfillError("--lens must be a Jacobian lens here. Pass a tuned one as --tuned_lens.")
+    tuned = given.bound_to(model) if given else tune(model, layers=layers, seed=context.seed)
+    if missing := sorted(set(layers) - set(tuned.layers)):
+        raise JaxfillError(f"The tuned lens lacks layers {missing}. Choose --layers among {tuned.layers}.")
+    records = measure(context, sets, {"jacobian": context.lens, "logit": None, "tuned": tuned})
+    if context.folder and not given and not jax.process_index():
+        tuned.save(context.folder / TUNED_FILE)
+    tuning = tuned.provenance.tuning
+    assert tuning is not None
+    context.details["tuned_lens"] = {
+        "label": tuned.label,
+        "divergences": [
+            {"layer": layer, "logit": tuning.logit_lens_kl[layer], "tuned": tuning.held_out_kl[layer]}
+            for layer in layers
+        ],
+    }
+    return records
+
+
+def contrast(records: Sequence[Json], first: str, second: str, protocol: Protocol, seed: int = 0) -> Json:
+    """One lens's rates less another's, as a mean over items of the difference in each item's share of words."""
+    from jaxfill.experiments.audit.criteria import outcomes
+
+    rows = [row | {"unit": (row["family"], row["index"])} for row in records if not row["skipped"]]
+
+    def both(outcome: Callable[[Json], Any]) -> tuple[statistics.Outcomes, statistics.Outcomes]:
+        one, other = (statistics.by_item(rows, outcome, "unit", lens=lens) for lens in (first, second))
+        return one, other
+
+    def meets(criterion: str) -> Callable[[Json], Any]:
+        return lambda row: outcomes(row["rank"], row["mouth_rank"])[criterion]
+
+    def above_floor(row: Json) -> float | None:
+        controls = row["controls"]
+        return meets("strict")(row) - row["control_hits"]["strict"] / controls if controls else None
+
+    found = {
+        name: statistics.rate_difference(*both(meets(name)), protocol, seed) for name in ("hit", "strict")
+    }
+    # Items share their controls, so exchanging lenses within an item is no exact test of this one.
+    excess = statistics.difference(*both(above_floor), protocol, seed) | {"percent": True, "p_value": None}
+    return {"first": first, "second": second, **found, "strict_above_floor": excess}
+
+
+def _summarise(records: Sequence[Json], protocol: Protocol, seed: int) -> Json:
+    def contrasts(rows: Sequence[Json]) -> list[Json]:
+        return [contrast(rows, *pair, protocol, seed) for pair in PAIRS]
+
+    audited = audit.EXPERIMENT.summarise(records, protocol, seed)
+    for family, results in audited["families"].items():
+        results["contrasts"] = contrasts([row for row in records if row["family"] == family])
+    overall = contrasts(records)
+    verdict = claims.effect(
+        MORE_STRICT_HITS, overall[0]["strict"], measure="strict hits, Jacobian less logit"
+    )
+    return audited | {"contrasts": overall, "claims": [verdict]}
+
+
+def _tables(summary: Json) -> Iterator[Table]:
+    yield next(iter(audit.EXPERIMENT.tables(summary)))
+    yield (
+        "One lens less another, paired by item",
+        ["Family", "Lenses", "Items", "Hit", "p", "Strict", "p", "Strict above the floor"],
+        [
+            [family * (place == 0), *_contrast_cells(found)]
+            for family, results in [("all together", summary), *summary["families"].items()]
+            for place, found in enumerate(results["contrasts"])
+        ],
+    )
+    yield (
+        "KL from the model's output on held-out text, in nats",
+        ["Layer", "Logit lens", "Tuned lens"],
+        [
+            [str(row["layer"]), cells.number(row["logit"]), cells.number(row["tuned"])]
+            for row in summary["details"]["tuned_lens"]["divergences"]
+        ],
+    )
+
+
+def _contrast_cells(found: Json) -> Iterator[str]:
+    yield f"{found['first']} - {found['second']}".replace("jacobian", "J")
+    yield str(found["strict"]["items"])
+    for name in ("hit", "strict"):
+        yield from (cells.estimate(found[name]), cells.p_value(found[name]["p_value"]))
+    yield cells.estimate(found["strict_above_floor"])
+
+
+def _notes(summary: Json) -> Iterator[str]:
+    yield f"The third lens is a {summary['details']['tuned_lens']['label']}."
+    yield "It is trained to agree with the mouth, so few strict hits are no fault in it."
+    yield from audit.EXPERIMENT.notes(summary)
+
+
+EXPERIMENT = Experiment(
+    "lens_comparison",
+    "The Jacobian, logit and tuned lenses on the audit's sets and floors, compared item by item.",
+    load=_load,
+    measure=_measure,
+    summarise=_summarise,
+    tables=_tables,
+    notes=_notes,
+    claims=[MORE_STRICT_HITS],
+    options=[
+        *audit.EXPERIMENT.options,
+        Option(
+            "tuned_lens", "", "A file from `jaxfill tune`. By default one is trained, and kept with the run."
+        ),
+    ],
+    layers="all",
+    seeded=False,
+)
+
+if __name__ == "__main__":
+    EXPERIMENT.main()
