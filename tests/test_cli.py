@@ -33,7 +33,11 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(path.read_text(encoding="utf-8"))
+        source = path.read_text(encoding="utf-8")
+        self.data = list(
+            map(json.loads, re.findall('<script type="application/json">(.*?)</script>', source))
+        )
+        self.feed(source)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -126,10 +130,12 @@ def test_text_stays_text_in_the_terminal_and_the_page(cli, model, lens, tmp_path
     assert status == 0
     assert "\x1b" not in printed + page.text
     assert "[bold red]" in printed
-    assert not page.tags & {"script", "img", "link", "iframe"}
+    assert not page.tags & {"img", "link", "iframe"}
     assert not page.attributes & {"src", "href", "onerror"}
+    (data,) = page.data
+    assert [view["lens"] for view in data["views"]] == [Lens.load(lens[1]).label, "logit lens"]
     for shown in ("</script>", r"\x1b", r"\n", r"\xe4"):  # The last is a part of 中.
-        assert shown in page.text
+        assert shown in "".join(data["tokens"])
 
 
 def test_the_demo_writes_a_lens_a_run_and_a_report_that_can_be_rebuilt(cli, model, tmp_path):
@@ -142,10 +148,17 @@ def test_the_demo_writes_a_lens_a_run_and_a_report_that_can_be_rebuilt(cli, mode
             Lens.load(tmp_path / "quick-lens.safetensors").label,
             *summary["families"],
             "professor",
+            "Capture of",
+            "Typo of",
         ):
             assert expected in text
     assert cli("report", tmp_path, "--html", tmp_path / "again.html")[0] == 0
     assert Page(tmp_path / "again.html").text == page.text
+
+    summary = json.loads((tmp_path / "typo" / "summary.json").read_text())
+    summary["settings"]["seed"] = 7
+    (tmp_path / "typo" / "summary.json").write_text(json.dumps(summary))
+    assert "--overwrite" in cli("demo", *model, "--out", tmp_path)[2]
 
 
 @pytest.mark.parametrize(

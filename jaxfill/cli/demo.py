@@ -1,9 +1,10 @@
-"""Fits a quick lens on a small model, reads one prompt, audits both lenses and writes a report.
+"""Fits a quick lens on a small model, reads one prompt, runs three experiments and writes a report.
 
 It takes a few minutes on a laptop, and running it again reuses the lens.
 """
 
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -14,6 +15,11 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPTS, _TOKENS = 12, 32
 _PROMPT = "She had worked on the thesis for three years, and today she would finally hand it to her proffesor"
 _TRACKED = "professor"
+_SHORT_RUNS: dict[str, dict[str, Any]] = {
+    "audit": {},
+    "capture": {"items": 12, "domains": "capitals"},
+    "typo": {"items": 16, "doses": 0.25, "max_tokens": 4},
+}
 
 
 def define(values: app.Flags) -> None:
@@ -24,12 +30,13 @@ def define(values: app.Flags) -> None:
 
 def main(values: app.Flags) -> None:
     from jaxfill.cli.fit import show_lens
-    from jaxfill.experiments.audit import audit_tables, run_audit
+    from jaxfill.experiments.results import renderables
+    from jaxfill.experiments.running import run
     from jaxfill.files import write_json
     from jaxfill.lens.fit import fit
     from jaxfill.lens.reading import read
     from jaxfill.lens.reading_text import reading_tables
-    from jaxfill.report.page import READING, report_folders
+    from jaxfill.report.page import READINGS, report_folders
     from jaxfill.text.terminal import console, plain, show
 
     out = Path(values.out).expanduser()
@@ -42,8 +49,11 @@ def main(values: app.Flags) -> None:
     show("", plain(f"2. Reading: {_PROMPT}", "bold"))
     reading = read(model, _PROMPT, lens, track=_TRACKED)
     show(*reading_tables(reading, console().width, reading.positions[-1:]))
+    logit = read(model, _PROMPT, track=_TRACKED, layers=reading.layers)
 
-    show("", plain("3. Auditing", "bold"))
-    show(*audit_tables(run_audit(model, lens, out=out, overwrite=values.overwrite).summary))
-    write_json(out / READING, reading.to_json())
+    for step, (name, choices) in enumerate(_SHORT_RUNS.items(), 3):
+        show("", plain(f"{step}. Running {name}", "bold"))
+        result = run(name, model, lens, out=out, overwrite=values.overwrite, **choices)
+        show(*renderables(result.experiment, result.summary))
+    write_json(out / READINGS, [reading.to_json(), logit.to_json()])
     show("", f"Wrote {report_folders([out])}. For numbers to publish, fit a full lens with `jaxfill fit`.")

@@ -16,7 +16,7 @@ def define(values: app.Flags) -> None:
     app.define_indices("layers", "Layers to read. By default, all that the lens has.", values)
     app.define_indices("positions", "Positions to read and show in full.", values)
     flags.DEFINE_integer("top_k", 10, "Tokens kept at each layer and position.", 1, None, values)
-    flags.DEFINE_string("html", None, "Also write the reading to this page.", values)
+    flags.DEFINE_string("html", None, "Also write an explorer of the reading to this page.", values)
     flags.DEFINE_bool("json", False, "Print the whole reading as JSON.", values)
 
 
@@ -27,11 +27,13 @@ def main(values: app.Flags) -> None:
 
     model, lens = app.load_model_and_lens(values)
     options = app.options(values, "track", "layers", "positions", "top_k")
-    reading = read(model, prompt_text(values, model), lens, **options)
+    prompt = prompt_text(values, model)
+    reading = read(model, prompt, lens, **options)
     if values.html:
-        from jaxfill.report.page import write_report
+        from jaxfill.lens.explorer import Explorer
 
-        write_report(values.html, readings=[reading.to_json()])
+        logit = [read(model, prompt, **options | {"layers": reading.layers})] if lens else []
+        Explorer(reading, *logit).save(values.html)
     if values.json:
         print(json.dumps(reading.to_json()))
     else:

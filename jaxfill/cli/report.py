@@ -1,4 +1,7 @@
-"""Builds one offline page from the --out folders of finished runs."""
+"""Builds one offline page from finished runs, with its figures as PDF and PNG and its tables as CSV.
+
+Each DIR is one experiment's folder, or the --out of `jaxfill run` or `jaxfill study`.
+"""
 
 from absl import flags
 

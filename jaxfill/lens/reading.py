@@ -116,6 +116,11 @@ class Reading:
     def __repr__(self) -> str:
         return as_text(*reading_tables(self, LOG_WIDTH))
 
+    def _repr_html_(self) -> str | None:
+        from jaxfill.lens.explorer import Explorer
+
+        return Explorer(self)._repr_html_()
+
     def _cell(self, layer: int, position: int) -> tuple[int, int]:
         position += len(self.ids) * (position < 0)
         if layer not in self.layers or position not in self.positions:

@@ -1,1 +1,1 @@
-"""Offline HTML pages of readings and run folders."""
+"""One offline page from run folders, with its figures and tables as files beside it."""

@@ -1,50 +1,77 @@
-"""One self-contained page: no script, no download, and all text escaped."""
+"""Builds the report: the claims, then each experiment's figures, tables and trials."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-import jaxfill
 from jaxfill import files
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments import audit, runs
-from jaxfill.experiments.audit import tables
-from jaxfill.text.display import visible
+from jaxfill.experiments import audit, claims, results, runs
+from jaxfill.experiments.experiment import Experiment, Json
+from jaxfill.lens import explorer
+from jaxfill.report import figures, trials, verdicts
+from jaxfill.report.entries import Entry, gather
+from jaxfill.report.exports import Exports
+from jaxfill.text import pages
 
 REPORT = "report.html"
-READING = "reading.json"  # The demo leaves one beside its run.
-
-Json = dict[str, Any]
-
-
-def write_report(path: files.PathLike, *, readings: Sequence[Json] = (), audits: Sequence[Json] = ()) -> None:
-    """`readings` are as `Reading.to_json` gives them, and `audits` are runs' summaries."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxfill.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["visible"] = visible
-    page = environment.get_template("page.html")
-    files.write_text(
-        path, page.render(readings=readings, audits=audits, tables=tables, version=jaxfill.__version__)
-    )
+READINGS = "readings.json"  # The demo leaves one beside its runs: a list of `Reading.to_json`s of one prompt.
 
 
 def report_folders(folders: Sequence[files.PathLike], out: files.PathLike | None = None) -> Path:
-    """Builds the page of some runs' `--out` folders. By default it goes in the first."""
+    """Builds the page of every run in some folders. By default it goes in the first."""
     paths = [Path(folder).expanduser() for folder in folders]
-    audits = [runs.read_summary(runs.run_folder(path, audit.NAME)) for path in paths]
-    readings = [files.read_json(path / READING) for path in paths if (path / READING).exists()]
     page = Path(out).expanduser() if out else paths[0] / REPORT
+    if page.is_dir():
+        raise JaxfillError(f"{page} is a folder. Name the page to write, such as {page / REPORT}.")
     try:
-        write_report(page, readings=readings, audits=audits)
-    except (KeyError, TypeError, jinja2.UndefinedError) as error:
+        files.write_text(page, _rendered(paths, Exports(page)))
+    except (KeyError, IndexError, TypeError, jinja2.UndefinedError) as error:
         raise JaxfillError(
-            f"A summary or reading in {', '.join(map(str, paths))} is incomplete: {error}."
+            f"A run or reading in {', '.join(map(str, paths))} is incomplete, or from another version: {error}."
         ) from error
     return page
+
+
+def _rendered(paths: Sequence[Path], exports: Exports) -> str:
+    entries = gather(paths)
+    judged = verdicts.by_claim(entries)
+    experiments = {entry.experiment.name: entry.experiment for entry in entries}
+    readings = [path / READINGS for path in dict.fromkeys(paths) if (path / READINGS).exists()]
+    return pages.render(
+        "report/templates/report.html",
+        [explorer.SCRIPT, "report/templates/report.js"],
+        models=list(dict.fromkeys(entry.summary["settings"]["model"] for entry in entries)),
+        claims=judged,
+        claims_csv=exports.table("", verdicts.table(judged))["csv"],
+        rules=claims,
+        readings=[explorer.packed(files.read_json(path)) for path in readings],
+        sections=[_section(experiment, entries, exports) for experiment in experiments.values()],
+    )
+
+
+def _section(experiment: Experiment, entries: Sequence[Entry], exports: Exports) -> Json:
+    name, budget = experiment.name, trials.PAGE_BUDGET // len(entries)
+    shown = [*figures.plots(name, entries), *(figures.cones_and_noise(entries) if name == "cone" else ())]
+    return {
+        "name": name,
+        "title": name.replace("_", " ").capitalize(),
+        "about": experiment.about.splitlines()[0],
+        "figures": [exports.figure(name, each) for each in shown if not isinstance(each, str)],
+        "notes": [each for each in shown if isinstance(each, str)],
+        "runs": [_run(entry, budget, exports) for entry in entries if entry.experiment.name == name],
+    }
+
+
+def _run(entry: Entry, budget: int, exports: Exports) -> Json:
+    experiment, summary, records = entry.experiment, entry.summary, runs.read_run(entry.folder).records
+    tables = results.tables(experiment, summary | {"claims": []})  # The page opens with them.
+    return {
+        "entry": entry,
+        "headings": list(results.headings(summary)),
+        "sweep": trials.mouth_sweep(summary, records) if experiment.name == audit.NAME else None,
+        "tables": [exports.table(f"{experiment.name} {entry.label}", table) for table in tables],
+        "notes": list(experiment.notes(summary)),
+        "trials": trials.listing(records, budget),
+    }
