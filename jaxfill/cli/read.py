@@ -32,7 +32,7 @@ def main(values: app.Flags) -> None:
     if values.html:
         from jaxfill.lens.explorer import Explorer
 
-        logit = [read(model, prompt, **options | {"layers": reading.layers})] if lens else []
+        logit = [read(model, prompt, None, **options | {"layers": reading.layers})] if lens else []
         Explorer(reading, *logit).save(values.html)
     if values.json:
         print(json.dumps(reading.to_json()))

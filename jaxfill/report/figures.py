@@ -15,9 +15,10 @@ from jaxfill.report.plotting import COLOURS, GREY, Plot, curve, forest, plot
 
 _ARMS = {"full": ("edit", COLOURS[0]), "control": ("control", COLOURS[1]), "none": ("no edit", GREY)}
 _DOSES = (
-    "Bands are 95% intervals over all kept items. Claims are judged at the dotted dose, if one is fit for it."
+    "Bars are 95% intervals over all kept items. Claims are judged at the dotted dose, if one is fit for it."
 )
 _PERCENT = (-4, 104)
+_NUDGE = 1.025
 
 
 def plots(name: str, entries: Sequence[Entry]) -> Iterator[Plot]:
@@ -40,11 +41,14 @@ def _dose_axis(axes: Any, summary: Json, unit: str) -> list[float]:
 
 
 def _rates_by_dose(summary: Json, subset: str, outcomes: dict[str, str], axes: Any) -> None:
-    doses = _dose_axis(axes, summary, "% of trials")
+    doses, aside = _dose_axis(axes, summary, "% of trials"), _NUDGE ** (0.5 - len(outcomes))
     for colour, (outcome, name) in zip(COLOURS, outcomes.items(), strict=False):
         for arm, style in (("edit", {}), ("control", {"linestyle": "--", "markerfacecolor": "white"})):
             found = [point["subsets"][subset][outcome][arm] for point in summary["curve"]]
-            curve(axes, doses, found, color=colour, label=f"{name.lower()}, {arm}", **style)
+            # Each line is moved aside a little, or equal rates would hide one another.
+            xs = [dose * aside for dose in doses]
+            aside *= _NUDGE
+            curve(axes, xs, found, color=colour, label=f"{name.lower()}, {arm}", **style)
     axes.set_ylim(*_PERCENT)
 
 

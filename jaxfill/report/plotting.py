@@ -50,9 +50,9 @@ def plot(
     from matplotlib.figure import Figure
 
     with _styled():
-        figure = Figure((min(10, 1.5 + 3.6 * len(panels)), height), layout="constrained")
-        row = figure.subplots(1, len(panels), squeeze=False, **sharing)[0]  # type: ignore[call-overload]
-        keys = {}
+        figure: Any = Figure((min(10, 1.5 + 3.6 * len(panels)), height), layout="constrained")
+        row = figure.subplots(1, len(panels), squeeze=False, **sharing)[0]
+        keys: Json = {}
         for axes, (name, draw) in zip(row, panels.items(), strict=True):
             axes.set_title(visible(name))
             draw(axes)
@@ -65,10 +65,10 @@ def plot(
 
 
 def curve(axes: Any, xs: Sequence[float], estimates: Sequence[Json], **style: Any) -> None:
-    """Estimates from `statistics`, joined by a line, with a band for their intervals."""
+    """Estimates from `statistics`, joined by a line, each with a bar for its interval."""
     values, lows, highs = _columns(estimates)
     (line,) = axes.plot(xs, values, marker="o", **style)
-    axes.fill_between(xs, lows, highs, color=line.get_color(), alpha=0.12, linewidth=0)
+    axes.vlines(xs, lows, highs, color=line.get_color(), alpha=0.5, linewidth=1)
 
 
 def forest(axes: Any, labels: Sequence[str], series: Mapping[str, tuple[str, Sequence[Json | None]]]) -> None:

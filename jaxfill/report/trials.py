@@ -46,7 +46,8 @@ def mouth_sweep(summary: Json, records: Sequence[Json]) -> Json:
     and the interval that is compared with it, come from the summary and are missing elsewhere.
     """
     hit, strict = (summary["thresholds"][name] for name in ("hit", "strict"))
-    rows, floored = [], set()
+    rows = []
+    floored: set[int] = set()
     for family, results in summary["families"].items():
         for lens, found in results["lenses"].items():
             words = [r for r in records if (r["family"], r["lens"]) == (family, lens) and not r["skipped"]]

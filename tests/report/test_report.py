@@ -115,7 +115,8 @@ def test_awkward_names_stay_text_in_the_page_and_out_of_paths(tmp_path, browser)
 
 def test_figures_draw_the_planted_numbers(study):
     forward, back = drawn(study, "language", 0), drawn(study, "language", 1)
-    assert forward["full flips, edit"].get_xydata().tolist() == [[0.125, 25], [0.5, 100]]
+    assert forward["full flips, edit"].get_xdata() == pytest.approx([0.125, 0.5], rel=0.04)
+    assert list(forward["full flips, edit"].get_ydata()) == [25, 100]
     assert (
         list(forward["full flips, control"].get_ydata())
         == list(back["full flips, edit"].get_ydata())
