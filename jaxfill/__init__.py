@@ -9,13 +9,15 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from jaxfill.checkpoints.convert import convert as convert
     from jaxfill.checkpoints.loading import load as load
-    from jaxfill.experiments.audit import run_audit as run_audit
+    from jaxfill.experiments.regrading import regrade as regrade
+    from jaxfill.experiments.running import run as run
     from jaxfill.lens.directions import direction as direction
     from jaxfill.lens.fit import fit as fit
     from jaxfill.lens.intervention import compare as compare
     from jaxfill.lens.lens import Lens as Lens
     from jaxfill.lens.merging import merge as merge
     from jaxfill.lens.reading import read as read
+    from jaxfill.lens.tuned import tune as tune
     from jaxfill.models import edits as edits
     from jaxfill.planning.plan import plan as plan
     from jaxfill.text.corpus import load_corpus as load_corpus
@@ -24,13 +26,15 @@ if TYPE_CHECKING:
 _HOMES = {
     "convert": "checkpoints.convert",
     "load": "checkpoints.loading",
-    "run_audit": "experiments.audit",
+    "regrade": "experiments.regrading",
+    "run": "experiments.running",
     "direction": "lens.directions",
     "fit": "lens.fit",
     "compare": "lens.intervention",
     "Lens": "lens.lens",
     "merge": "lens.merging",
     "read": "lens.reading",
+    "tune": "lens.tuned",
     "edits": "models",
     "plan": "planning.plan",
     "load_corpus": "text.corpus",

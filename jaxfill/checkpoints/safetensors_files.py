@@ -28,7 +28,7 @@ _DTYPES = {
 def map_tensors(folder: Path) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
     names = weight_files(folder)
-    _check_choice_of_files(folder, names)
+    check_choice_of_files(folder, names)
     for name in names:
         mapped = _map_file(folder / name)
         if twice := tensors.keys() & mapped.keys():
@@ -37,7 +37,7 @@ def map_tensors(folder: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _check_choice_of_files(folder: Path, names: list[str]) -> None:
+def check_choice_of_files(folder: Path, names: list[str]) -> None:
     single = folder / "model.safetensors"
     if single.name not in names and single.exists():
         raise JaxfillError(

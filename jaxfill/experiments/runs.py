@@ -15,12 +15,9 @@ from typing import TYPE_CHECKING, Any
 import jaxfill
 from jaxfill import files
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments.protocol import Protocol
-from jaxfill.experiments.sets import Sets
 
 if TYPE_CHECKING:
     from jaxfill.lens.lens import Lens
-    from jaxfill.models.model import Model
 
 FORMAT_VERSION = 1
 SUMMARY, RECORDS = "summary.json", "records.jsonl"
@@ -35,35 +32,29 @@ class Run:
     records: list[Json]
 
 
-def trial_settings(sets: Sets, protocol: Protocol, seed: int) -> Json:
-    """The settings that are known before a model is loaded."""
-    if type(seed) is not int or seed < 0:
-        raise JaxfillError(f"The seed must be a whole number from 0 up, not {seed!r}.")
-    switches = dataclasses.asdict(protocol)
-    return {
-        "protocol": switches.pop("name"),
-        "switches": switches,
-        "seed": seed,
-        "families": list(sets.families),
-        "sets_digest": _digest(sets.contents()),
-    }
+def describe(experiment: str, model: Any, lens: "Lens | None", sets: str, settings: Json) -> Json:
+    """The start of every summary. Two runs are the same run if their `settings` are equal.
 
-
-def describe(experiment: str, model: "Model", lens: "Lens | None", sets: Sets, settings: Json) -> Json:
-    """The start of every summary. Two runs are the same run if their `settings` are equal."""
+    `model` is a Model, or the stand-in from an experiment's `load_ends`.
+    """
     import jax
 
+    from jaxfill.models.model import Model
+
+    whole = isinstance(model, Model)
     return {
         "format_version": FORMAT_VERSION,
         "experiment": experiment,
         "settings": {
             "model": model.name,
-            "model_digest": _digest(dataclasses.asdict(model.origin.fingerprint)),
-            "dtype": str(model.dtype),
+            "model_digest": _digest(dataclasses.asdict(model.origin.fingerprint) if whole else model.digest),
+            "dtype": str(model.dtype) if whole else None,
+            "quantized": model.origin.quantized if whole else None,
             "lens_digest": lens and _lens_digest(lens),
             **settings,
+            "jaxfill_version": jaxfill.__version__,  # Another version may measure otherwise.
         },
-        "sets": sets.source,
+        "sets": sets,
         "lens": lens
         and {
             "label": lens.label,
@@ -75,7 +66,7 @@ def describe(experiment: str, model: "Model", lens: "Lens | None", sets: Sets, s
             "jaxfill": jaxfill.__version__,
             "jax": jax.__version__,
             "python": platform.python_version(),
-            "device": model.mesh.local_devices[0].device_kind,
+            "device": jax.local_devices()[0].device_kind,
         },
     }
 
@@ -104,10 +95,15 @@ def check_folder(folder: Path, settings: Mapping[str, Any], overwrite: bool) -> 
             )
 
 
-def write_run(folder: Path, run: Run, overwrite: bool) -> None:
+def is_writer() -> bool:
+    """Every host has the same results, so the first alone stores them."""
     import jax
 
-    if jax.process_index():  # Every host has the same results.
+    return jax.process_index() == 0
+
+
+def write_run(folder: Path, run: Run, overwrite: bool) -> None:
+    if not is_writer():
         return
     check_folder(folder, run.summary["settings"], overwrite)  # Another run may have finished meanwhile.
     with files.replacing(folder / RECORDS) as scratch:
@@ -117,6 +113,15 @@ def write_run(folder: Path, run: Run, overwrite: bool) -> None:
             )
         (folder / SUMMARY).unlink(missing_ok=True)  # The old summary must never describe the new records.
     files.write_json(folder / SUMMARY, run.summary)
+
+
+def finished_runs(folder: files.PathLike) -> list[Path]:
+    """The runs in one experiment's folder, in the --out of `jaxfill run`, or in that of `jaxfill study`."""
+    root = Path(folder).expanduser()
+    found = sorted(path.parent for depth in range(3) for path in root.glob("*/" * depth + SUMMARY))
+    if not found:
+        raise JaxfillError(f"{folder} holds no finished run: it has no {SUMMARY}.")
+    return found
 
 
 def read_summary(folder: files.PathLike) -> Json:

@@ -11,6 +11,8 @@ def merge(lenses: Iterable[Lens]) -> Lens:
     """The mean of the lenses, weighted by their prompt counts. It holds only two at a time."""
     merged = None
     for lens in lenses:
+        if lens.kind == "tuned":
+            raise JaxfillError("A tuned lens cannot be merged: it is trained, not averaged.")
         if not (lens.provenance.prompt_hashes and lens.contrasts):
             raise JaxfillError(
                 "Only Jacobian lenses in jaxfill's own format can be merged. A .pt file holds too little."
