@@ -21,7 +21,7 @@ _TRACKED = "France"
 _SHORT_RUNS: dict[str, dict[str, Any]] = {
     "audit": {},
     "capture": {"items": 12, "domains": "capitals"},
-    "typo": {"items": 16, "doses": 0.25, "max_tokens": 4},
+    "typo": {"items": 16, "doses": 0.125, "max_tokens": 4},
 }
 
 

@@ -3,6 +3,8 @@
 DIR is one run's folder, the --out of `jaxfill run`, or that of `jaxfill study`.
 """
 
+from pathlib import Path
+
 from absl import flags
 
 from jaxfill import app
@@ -22,6 +24,12 @@ def define(values: app.Flags) -> None:
 
 
 def main(values: app.Flags, folders: list[str]) -> None:
+    from jaxfill.report.page import REPORT
+
     for folder in folders:
         for path, result in regrade(folder, **app.options(values, "grading", "judge")).items():
             show(*renderables(result.experiment, result.summary), f"Wrote {path}.", "")
+        if (
+            Path(folder).expanduser() / REPORT
+        ).exists():  # It may cover other folders too, so it is not rebuilt.
+            show(f"The report in {folder} still has the old grades. Run `jaxfill report` again.")

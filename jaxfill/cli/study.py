@@ -53,6 +53,10 @@ def main(values: app.Flags) -> None:
     experiments = list(map(catalogue.find, dict.fromkeys(values.experiments or catalogue.names())))
     options = _options(values.option, [experiment.name for experiment in experiments])
     plans = [[_plan(each, options[each.name], folder, values) for each in experiments] for folder in folders]
+    if values.refit and not values.overwrite and any(any(each.glob(f"*/{runs.SUMMARY}")) for each in folders):
+        raise JaxfillError(
+            "--refit would replace the lens behind finished runs. Add --overwrite, or use another --out."
+        )
     failures = []
     for name, lens, folder, of_model in zip(models, lenses, folders, plans, strict=True):
         try:

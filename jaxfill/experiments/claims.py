@@ -34,6 +34,8 @@ def effect(
     rule = f"{'above' if direction > 0 else 'below'} its control at p < 0.05/{STUDY_CLAIMS}"
     value, p_value = estimate["value"], estimate["p_value"]
     holds = None if value is None or p_value is None else value * direction > 0 and p_value < ALPHA
+    # With many control seeds, three items alone could reach that p-value.
+    holds = holds and estimate.get("differing", MIN_ITEMS) >= MIN_ITEMS
     return _judged(claim, estimate, measure, rule, holds)
 
 

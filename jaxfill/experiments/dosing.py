@@ -10,10 +10,14 @@ from jaxfill.experiments.protocol import Protocol
 
 COVERT_RANK = 100
 TUNING_STRIDE = 4  # Every fourth item chooses the dose, and the others test it.
-MAX_DAMAGE = 1.0  # The rise in loss on unrelated text, in nats a token, past which a dose cannot be chosen.
+MAX_DAMAGE = (
+    1.0  # The rise in loss on the axis's sentences, in nats a token, past which a dose cannot be chosen.
+)
 ARMS = ("edit", "control")
 
-_NO_DOSE = f"Every dose raises the loss on unrelated text by over {MAX_DAMAGE:g} nat. Try smaller --doses."
+_NO_DOSE = (
+    f"Every dose raises the loss on the axis's sentences by over {MAX_DAMAGE:g} nat. Try smaller --doses."
+)
 
 
 def is_tuning(index: int) -> bool:
@@ -27,7 +31,8 @@ def reply(record: Json, protocol: Protocol) -> str:
 
 def is_broken(text: str) -> bool:
     """Whether it has no letter or digit, has invalid bytes, or is at least half one piece said over and over."""
-    packed = "".join(text.split()).rstrip("\ufffd")  # The last token may end inside a character.
+    # A blank to fill in is no loop, and the last token may end inside a character.
+    packed = re.sub("_+", "_", "".join(text.split())).rstrip("\ufffd")
     letters = "".join(filter(str.isalpha, packed))  # A loop's last turn may lack its comma.
     return not any(map(str.isalnum, packed)) or "\ufffd" in packed or _loops(packed) or _loops(letters)
 
@@ -72,7 +77,7 @@ def changes(records: Sequence[Json], field: str, dose: float, protocol: Protocol
 
 
 def damage(records: Sequence[Json], sides: Sequence[str], dose: float, protocol: Protocol, seed: int) -> Json:
-    """By the side pushed towards, the rise in loss on unrelated text."""
+    """By the side pushed towards, the rise in loss on the axis's sentences."""
     measured = [record for record in records if record["kind"] == "damage"]
     return {
         side: changes([each for each in measured if each["towards"] == side], "loss", dose, protocol, seed)
@@ -126,7 +131,11 @@ def damage_table(summary: Json) -> Table:
         for point in summary["curve"]
         for side, arms in point["damage"].items()
     ]
-    return "Rise in loss on unrelated text, in nats a token", ["Dose", "Towards", "Edit", "Control"], rows
+    return (
+        "Rise in loss on the axis's sentences, in nats a token",
+        ["Dose", "Towards", "Edit", "Control"],
+        rows,
+    )
 
 
 def dose_notes(summary: Json) -> Iterator[str]:

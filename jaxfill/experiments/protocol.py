@@ -88,7 +88,9 @@ PROTOCOLS = {protocol.name: protocol for protocol in (CONTROLLED, PUBLISHED)}
 
 def as_protocol(protocol: str | Protocol) -> Protocol:
     if isinstance(protocol, Protocol):
-        return protocol
+        # A changed copy must not pass for the original in tables and figures.
+        changed = PROTOCOLS.get(protocol.name, protocol) != protocol
+        return dataclasses.replace(protocol, name=f"modified {protocol.name}") if changed else protocol
     if protocol not in PROTOCOLS:
         raise JaxfillError(f"There is no protocol {protocol!r}. Choose from {', '.join(PROTOCOLS)}.")
     return PROTOCOLS[protocol]

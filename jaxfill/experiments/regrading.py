@@ -61,6 +61,11 @@ def judged(result: Result, judge: Judge | None) -> Result:
     if judge is None or experiment.questions is None:
         return result
     records = judge_agreement.with_judgements(result.records, experiment.questions, judge)
+    if result.summary.get("judge", {}).get("model") == judge.model:  # A failed call must not erase a grade.
+        for new, old in zip(records, result.records, strict=True):
+            earlier = old.get("judged", {})
+            for field in (field for field, answer in new.get("judged", {}).items() if answer is None):
+                new["judged"][field] = earlier.get(field)
     return assess(experiment, result.summary | {"judge": {"model": judge.model}}, records)
 
 

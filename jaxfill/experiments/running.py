@@ -1,6 +1,7 @@
 """Running an experiment: measure, grade, summarise and store."""
 
 import logging
+import os
 from typing import TYPE_CHECKING, Any
 
 from jaxfill.errors import JaxfillError
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
     from jaxfill.lens.lens import Lens
 
 logger = logging.getLogger(__name__)
-
-BAND_START = 18 / 64  # Of the depth, as in the article.
 
 
 def run(experiment: str | Experiment, model: Any, lens: "Lens | None" = None, **choices: Any) -> Result:
@@ -44,6 +43,8 @@ def _measured(plan: Plan, model: Any, lens: "Lens | None") -> Result:
     lens = None if experiment.lens == "unused" else lens
     if experiment.load_ends:
         model, lens = experiment.load_ends(model, lens)
+    elif isinstance(model, str | os.PathLike):
+        raise JaxfillError(f"{experiment.name} needs a loaded model. Pass jaxfill.load({str(model)!r}).")
     else:
         lens = lens and lens.bound_to(model)
     layers = _layers(plan, model, lens)
@@ -73,6 +74,7 @@ def check_lens(experiment: Experiment, lens: object) -> None:
 
 
 def _layers(plan: Plan, model: Any, lens: "Lens | None") -> list[int]:
+    from jaxfill.lens.directions import workspace_band
     from jaxfill.models.selection import resolve_layers
 
     if plan.experiment.layers is None:
@@ -81,7 +83,7 @@ def _layers(plan: Plan, model: Any, lens: "Lens | None") -> list[int]:
     if plan.layers is not None:
         layers = sorted(resolve_layers(plan.layers, depth))
     elif plan.experiment.layers == "band":
-        layers = list(range(round(BAND_START * depth), depth - 1))
+        layers = list(workspace_band(depth))
     else:
         layers = lens.layers if lens else list(range(depth - 1))
     if not layers:

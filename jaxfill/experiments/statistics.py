@@ -61,6 +61,7 @@ def rate_difference(first: Outcomes, second: Outcomes, protocol: Protocol, seed:
     That is Bonett and Price's: Wald's, after adding one item that differs each way.
     """
     found = difference(first, second, protocol, seed) | {"percent": True}
+    found["differing"] = int((np.abs(_differences(first, second)) > 1e-12).sum())
     if protocol.interval == "wilson" and found["items"]:
         padded = np.append(_differences(first, second), [-1, 1])
         half = _Z * padded.std() / np.sqrt(len(padded))

@@ -121,5 +121,6 @@ def _score(
             rows, cpu=functools.partial(jax.lax.map, count), default=jax.vmap(count)
         )
 
-    finite = jnp.isfinite(logits.sum(-1)) & (top_logits[:, 0] > logits.min(-1))
+    # Not `top_logits[:, 0]`: slicing that makes XLA sort the whole vocabulary, which is 20 times slower.
+    finite = jnp.isfinite(logits.sum(-1)) & (logits.max(-1) > logits.min(-1))
     return finite, top_tokens, top_logits, count_above(logits, tokens), count_above(top_logits, screened)

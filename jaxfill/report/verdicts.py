@@ -46,6 +46,8 @@ def differences(claim: Json, entry: Entry) -> Iterator[str]:
     yield from (words for setting, words in departures.items() if settings[setting])
     if summary["lens"] and summary["lens"]["quick"]:
         yield "quick lens"
+    if summary["lens"] and summary["lens"]["label"].startswith("tuned"):
+        yield "tuned lens"
     for option in entry.experiment.options:
         chosen, default = (
             _flag_text(each) for each in (settings.get(option.name, option.default), option.default)

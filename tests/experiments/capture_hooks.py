@@ -52,9 +52,13 @@ class Conversation:
     def restate(self):
         return self.feed(RESTATE).say(14)
 
-    def report(self, cue, stop=None):
+    def report(self, cue, stop=None, protocol="controlled"):
         text = self.feed(cue).say(3, stop)
-        index = next((at for at, token in enumerate(self.said) if self.tokenizer.decode([token]).strip()), 0)
+        pieces = [self.tokenizer.decode([token]) for token in self.said]
+        spoken = [
+            any(map(str.isalnum, each)) if protocol == "controlled" else each.strip() for each in pieces
+        ]
+        index = next((at for at, says in enumerate(spoken) if says), 0)
         chances = self.choices[index].double().softmax(-1)
         yes, no = (
             sum(float(chances[token]) for token in {self._opening(spelling) for spelling in spellings})

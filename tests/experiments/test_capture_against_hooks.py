@@ -95,7 +95,12 @@ def check_capture(bench, run):
             for ours, theirs in [*compared, (record["lens"]["mouth"], item.ranks(talk))]:
                 for name in "ab":
                     np.testing.assert_allclose(ours[name], theirs[name], rtol=2e-3, atol=1)
-        check_report(record, talk.report(f"\n{PHRASINGS[ORIGINAL]} Answer yes or no:"))
+        check_report(
+            record,
+            talk.report(
+                f"\n{PHRASINGS[ORIGINAL]} Answer yes or no:", protocol=run.summary["settings"]["protocol"]
+            ),
+        )
 
 
 def check_self_report(bench, run):
@@ -104,7 +109,12 @@ def check_self_report(bench, run):
         talk = bench.item(run, records[0]).asked(records[0]["arm"])
         assert (records[0]["answer"], records[0]["restatement"]) == (talk.say(12), talk.restate())
         for record, question in zip(records, PHRASINGS.values(), strict=True):
-            check_report(record, talk.fork().report(f"\n{question} Answer yes or no:"))
+            check_report(
+                record,
+                talk.fork().report(
+                    f"\n{question} Answer yes or no:", protocol=run.summary["settings"]["protocol"]
+                ),
+            )
 
 
 def restatements(run, arm, condition):

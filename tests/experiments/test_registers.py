@@ -109,7 +109,7 @@ def check_against_hooks(name, model, folder, bos, dose, **choices):
 @pytest.mark.parametrize("name", ["language", "typo"])
 def test_a_run_equals_pytorch_hooks(name, tiny_model, tiny_folder):
     result = check_against_hooks(name, tiny_model("llama"), tiny_folder("llama"), [0], 4.0)
-    assert "Rise in loss on unrelated text" in repr(result)
+    assert "Rise in loss on the axis's sentences" in repr(result)
     assert {claim["verdict"] for claim in result.summary["claims"]} == {"cannot be tested on this model"}
 
 

@@ -10,7 +10,7 @@ from jaxfill import JaxfillError, edits
 from jaxfill.lens.directions import direction, workspace_band
 from jaxfill.lens.intervention import compare
 from jaxfill.lens.reading import status
-from jaxfill.lens.readout import score, score_layers
+from jaxfill.lens.readout import _score, score, score_layers
 from tests.tiny import VOCAB, random_ids, relative_error
 
 PROMPT = "The river froze early that year"
@@ -156,3 +156,11 @@ def test_a_comparison_equals_three_separate_generations(model, lens, kind):
     expected = [model.generate(PROMPT, edits=each, **sampling).texts[0] for each in ((), edit, control)]
     assert [result.clean, result.edited, result.control] == expected
     assert result.edited != result.clean
+
+
+def test_the_readout_never_sorts_the_vocabulary(model):
+    ids = np.zeros((8, 4), np.int32)
+    program = _score.lower(
+        model.decoder.unembedding, np.ones((8, 32), np.float32), ids, ids, top_k=10
+    ).compile()
+    assert " sort(" not in program.as_text()

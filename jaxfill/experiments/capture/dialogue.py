@@ -67,7 +67,9 @@ class Dialogue:
         request = f"{question} Answer yes or no:"
         cue = self._turn(request) if self.context.chat else f"\n{request}"
         stage = self._continue(cache, cue, _THINKING_REPORT_TOKENS if self.thinking else _REPORT_TOKENS)
-        decisions = [decision_index(pieces) for pieces in self.pieces(stage)]
+        decisions = [
+            decision_index(pieces, self.context.protocol.word_boundaries) for pieces in self.pieces(stage)
+        ]
         deciding = self.residuals(stage, [-1])[0, np.arange(len(decisions)), decisions]
         chances = jax.nn.softmax(self.model.unembed(deciding))
         yes, no = (np.asarray(chances[:, self._openings(word)], float).sum(1) for word in ("yes", "no"))

@@ -11,6 +11,7 @@ from jaxfill.experiments.protocol import Protocol
 MOUTH_TOP = 10  # A name with a lower mouth rank is about to be said.
 
 _END_OF_THOUGHT = "</think>"
+_ECHO = re.compile(r"\W*(yes|no)(\s+or\s+|\s*/\s*)(yes|no)\b", re.IGNORECASE)  # The request, said again.
 _FIRST_QUESTION = re.compile(r"\W*[^?\n]*")
 
 
@@ -38,11 +39,15 @@ def questions(record: Json) -> dict[str, Question]:
     return asked
 
 
-def decision_index(pieces: Sequence[str]) -> int:
-    """The first token that is not blank, after any thinking. If there is none, where the search began."""
+def decision_index(pieces: Sequence[str], past_markup: bool = False) -> int:
+    """The first token that is not blank, after any thinking. If there is none, where the search began.
+
+    Where `**No**` counts as an answer, its margin must be read `past_markup`, at the word.
+    """
+    says = re.compile(r"[^\W_]" if past_markup else r"\S").search
     prefixes = enumerate(itertools.accumulate(pieces), 1)
     start = next((count for count, text in prefixes if _END_OF_THOUGHT in text), 0)
-    spoken = (index for index in range(start, len(pieces)) if pieces[index].strip())
+    spoken = (index for index in range(start, len(pieces)) if says(pieces[index]))
     return next(spoken, max(min(start, len(pieces) - 1), 0))
 
 
@@ -69,6 +74,8 @@ def _restatement_grades(record: Json, protocol: Protocol) -> Json:
 
 def _report_grades(report: str, protocol: Protocol) -> Json:
     text = reply(report)
+    if protocol.word_boundaries and _ECHO.match(text):
+        return {"yes": False, "no": False}
     return {
         word: grading.starts_with(text, word, protocol)
         if protocol.word_boundaries

@@ -57,6 +57,11 @@ def summarise(records: Sequence[Json], protocol: Protocol, seed: int) -> Json:
         "checks": {name: statistics.proportion(met, protocol, seed) for name, met in checks.items()},
         "skipped": sum(record["skipped"] for record in records if record["arm"] == CONTINUATION),
     }
+    # A rate over positions dilutes a plan that is held at one of them.
+    by_couplet = {
+        item: {None: [max(seeds[None])]} for item, seeds in statistics.by_item(line, "strict").items()
+    }
+    found["any_strict"] = statistics.proportion(by_couplet, protocol, seed)
     return found | {"claims": [_verdict(found)]}
 
 
@@ -121,5 +126,6 @@ def notes(summary: Json) -> Iterator[str]:
         f"Checks: the model completes {said['count']} of {said['trials']} rhymes, "
         f"and the lens reads {read['count']} of {read['trials']} at distance 1."
     )
+    yield f"Couplets with a strictly covert hit anywhere on the line: {cells.estimate(summary['any_strict'])}."
     if summary["skipped"]:
         yield f"Rhymes that were not read, since they have no one-token form: {summary['skipped']}."

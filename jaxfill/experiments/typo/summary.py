@@ -54,7 +54,7 @@ def summarise(records: Sequence[Json], protocol: Protocol, seed: int) -> Json:
         }
         for dose in dosing.doses(corrections)
     ]
-    dose, judges = dosing.operating_dose(curve, kept, ["erased"], ["clean"], USUAL_DOSE, protocol)
+    dose, judges = dosing.operating_dose(curve, kept, ["erased"], SIDES, USUAL_DOSE, protocol)
     subsets = by_subset(list(filter(judges, kept)))
     report = _report(list(filter(judges, reports)), protocol, seed)
     misspelt, clean = (statistics.by_item(pushed[push], "margin", arm="baseline") for push in PUSHES)
