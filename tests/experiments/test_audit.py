@@ -279,7 +279,6 @@ def test_another_run_is_refused_before_any_work(model, lens, sets, tiny_model, t
     changes = {
         "seed": {"seed": 1},
         "protocol": {"protocol": "published"},
-        "switches": {"protocol": dataclasses.replace(CONTROLLED, vary_forms=False)},
         "families": {"families": ["poetry"]},
         "lens_digest": {"lens": lens_of([np.eye(EMBED)] * 3)},
         "model": {"model": tiny_model("gpt2")},
@@ -287,6 +286,8 @@ def test_another_run_is_refused_before_any_work(model, lens, sets, tiny_model, t
     for name, change in changes.items():
         with pytest.raises(JaxfillError, match=f"its {name} is .*--overwrite"):
             run_audit(**same | change)
+    with pytest.raises(JaxfillError, match='not "modified controlled"'):
+        run_audit(**same | {"protocol": dataclasses.replace(CONTROLLED, vary_forms=False)})
     assert runs.read_summary(tmp_path / "audit") == first.summary
 
 
