@@ -58,7 +58,7 @@ def summarise(records: Sequence[Json], protocol: Protocol, seed: int) -> Json:
         "skipped": sum(record["skipped"] for record in records if record["arm"] == CONTINUATION),
     }
     # A rate over positions dilutes a plan that is held at one of them.
-    by_couplet = {
+    by_couplet: statistics.Outcomes = {
         item: {None: [max(seeds[None])]} for item, seeds in statistics.by_item(line, "strict").items()
     }
     found["any_strict"] = statistics.proportion(by_couplet, protocol, seed)
