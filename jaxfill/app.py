@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl import flags
 
+from jaxfill import processes
 from jaxfill.errors import JaxfillError
 from jaxfill.text.display import visible
 
@@ -45,6 +46,7 @@ def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
         fail(name, f"{str(error).rstrip('.')}. See `{name} --help`.", status=2)
     _log_to_terminal()
     try:
+        processes.join()
         command.main(values, *([positional] if usage else []))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again at exit.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfill import hub, quant
+from jaxfill import hub, processes, quant
 from jaxfill.checkpoints.assembly import assemble
 from jaxfill.checkpoints.checkpoint import describe, open_checkpoint
 from jaxfill.checkpoints.sizing import Devices, Setup, choose_setup
@@ -45,6 +45,7 @@ def load(
     or two is held at a time. A model that cannot fit is refused before its weights are downloaded or read;
     with `to_fit`, so is one that leaves no room for a fit with the default settings.
     """
+    processes.join()
     _cache_compiled_programs()
     shape, devices = parse_mesh(mesh) if mesh else None, devices_present()
     if shape:
@@ -72,7 +73,8 @@ def load(
 
 
 def devices_present() -> Devices:
-    return Devices(jax.device_count(), min(map(free_memory, jax.local_devices())), jax.default_backend())
+    free = min(processes.from_each(min(map(free_memory, jax.local_devices()))))
+    return Devices(jax.device_count(), free, jax.default_backend())
 
 
 def choose_dtype(dtype: Any, host: HostModel, platform: str) -> Any:

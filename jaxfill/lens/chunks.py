@@ -8,7 +8,7 @@ from jaxfill.models.mesh import MeshShape, model_devices
 
 # A CPU is fastest when a chunk stays in its cache, so long as each product still has enough rows.
 _CPU_CHUNK_BYTES = 16 * 2**20
-_CPU_PRODUCT_ROWS = 400
+_CPU_PRODUCT_ROWS = 800
 _ACCELERATOR_CHUNK_BYTES = 8 * 2**30
 # By this many prompts a layer's load costs little beside its work, and a kill should not lose more.
 _MOST_STREAMED_GROUPS = 8

@@ -22,8 +22,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxfill import quant
+from jaxfill.lens.attention_pullback import attention_pullback
 from jaxfill.models.block import Block, Hidden
-from jaxfill.models.layers import Frame, Linear, Norm, einsum, optional
+from jaxfill.models.layers import Frame, Linear, Norm, einsum
 from jaxfill.models.mesh import MODEL_AXES, constrain
 from jaxfill.models.mlp import Mlp, activate
 from jaxfill.models.moe import Moe, Shard
@@ -45,7 +46,7 @@ def pull_back(block: Block, trace: Trace, gradients: Gradients, position_chunk: 
     block = _dequantized(block, gradients.dtype)
     skipped = trace.inputs.shape[1] - gradients.shape[3]
     live = jax.tree.map(lambda array: array[:, skipped:], trace)
-    attention = _attention_pullback(block, trace.inputs, skipped)
+    attention = attention_pullback(block, trace.inputs, skipped)
     through_mlp = _mlp_pullback(block, live, position_chunk, mesh)
 
     def through_attention(chunk: Gradients, index: Array) -> Gradients:
@@ -93,26 +94,6 @@ def split_rows(gradients: Gradients, mesh: Mesh) -> Gradients:
     return constrain(gradients, mesh, None, MODEL_AXES, "data")
 
 
-def _attention_pullback(block: Block, inputs: Hidden, skipped: int) -> Callable[[Array], Array]:
-    attention = block.attention
-    positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape[:2])
-
-    def project(x: Hidden, at: Array) -> tuple[Array, ...]:
-        queries, entries = attention.project(block.attention_norm(x), at)
-        return queries, *attention.expand(entries)
-
-    _, *fixed = (heads[:, :skipped] for heads in project(inputs, positions))
-
-    def branch(x: Hidden) -> Hidden:
-        queries, *live = project(x, positions[:, skipped:])
-        keys, values = (jnp.concatenate(pair, axis=1) for pair in zip(fixed, live, strict=True))
-        mixed, _ = attention.mix(queries, keys, values, positions[:, skipped:])
-        return optional(block.attention_output_norm, attention.output(mixed.reshape(*x.shape[:2], -1)))
-
-    pull = jax.vjp(branch, inputs[:, skipped:])[1]
-    return lambda rows: jax.vmap(pull)(rows)[0]
-
-
 def _mlp_pullback(block: Block, trace: Trace, size: int, mesh: Mesh) -> Callable[[Array, Array], Array]:
     mlp, x = block.mlp, block.mlp_norm(trace.mlp_inputs)
     dense = mlp.shared if isinstance(mlp, Moe) else mlp
@@ -131,7 +112,7 @@ def _mlp_pullback(block: Block, trace: Trace, size: int, mesh: Mesh) -> Callable
             terms.append(_routed_jacobian(mlp, cut(x), cut(trace.experts), mesh))
         jacobian = constrain(functools.reduce(jnp.add, terms).astype(x.dtype), mesh, "data")
         gradients = _through_norm(block.mlp_output_norm, cut(output), gradients)
-        gradients = einsum("crbpo,bpoi->crbpi", gradients, jacobian).astype(x.dtype)
+        gradients = einsum("crbpo,bpoi->bpcri", gradients, jacobian).astype(x.dtype).transpose(2, 3, 0, 1, 4)
         return _through_norm(block.mlp_norm, cut(trace.mlp_inputs), gradients)
 
     return pull
@@ -158,7 +139,8 @@ def _neuron_gradients(
 def _dense_jacobian(mlp: Mlp, slopes: Sequence[Array]) -> Float[Array, "batch position embed embed"]:
     down: Any = mlp.down.weight
     neurons = _neuron_gradients(slopes, [linear.weight for linear in mlp.inputs])  # type: ignore[misc]
-    return einsum("of,bpfi->bpoi", down, neurons.astype(down.dtype))
+    # In this order of axes the largest operand is used as it is built. Otherwise XLA transposes it.
+    return jnp.moveaxis(einsum("of,fbpi->obpi", down, jnp.moveaxis(neurons, 2, 0).astype(down.dtype)), 0, 2)
 
 
 def _routed_jacobian(
