@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl import flags
 
-from jaxfill import processes
+from jaxfill import processes, stopping
 from jaxfill.errors import JaxfillError
 from jaxfill.text.display import visible
 
@@ -46,8 +46,11 @@ def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
         fail(name, f"{str(error).rstrip('.')}. See `{name} --help`.", status=2)
     _log_to_terminal()
     try:
-        processes.join()
-        command.main(values, *([positional] if usage else []))
+        with stopping.on_sigterm():
+            processes.join()
+            command.main(values, *([positional] if usage else []))
+    except stopping.Stopped:
+        fail(name, "Stopped by SIGTERM. Run the same command again to go on.", status=stopping.STATUS)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again at exit.
     except (JaxfillError, OSError) as error:
