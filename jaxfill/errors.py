@@ -6,3 +6,11 @@ class JaxfillError(Exception):
 
     The command line prints it without a traceback.
     """
+
+
+class StorageError(JaxfillError, OSError):
+    """A disk or a bucket failed, which says nothing about whether the files on it are sound."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.strerror = message
