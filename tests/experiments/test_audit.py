@@ -204,6 +204,7 @@ def test_verdicts_follow_a_planted_signal(planted, tmp_path, protocol):
         yes,
         unknown,
     ]
+    assert verdicts("c", order_ops=shuffled * 3) == [unknown] * 4  # Here the lens reads no word at all.
 
 
 def test_with_chat_the_same_word_is_read_after_the_template(model, lens, sets, items):

@@ -36,6 +36,9 @@ _MEASURE = "strict hits less the floor"
 
 def verdicts(records: Sequence[Json], families: Json, protocol: Protocol, seed: int) -> list[Json]:
     judged = []
+    hits = sum(
+        row["lens"] == "jacobian" and not row["skipped"] and row["status"] is not None for row in records
+    )
     for family, claim in (_PRESENT | _ABSENT).items():
         found = families.get(family, {"lenses": {}})["lenses"].get("jacobian")
         if found is None:
@@ -48,6 +51,11 @@ def verdicts(records: Sequence[Json], families: Json, protocol: Protocol, seed: 
             excess["p_value"] = one_sided and min(2 * one_sided, 1.0)
         if family in _PRESENT:
             judged.append(claims.effect(claim, excess, measure=_MEASURE))
+        elif hits < claims.MIN_ITEMS:  # A lens that reads nothing would find nothing covert either.
+            reason = (
+                f"It needs a lens that reads {claims.MIN_ITEMS} of the run's words, and this reads {hits}."
+            )
+            judged.append(claims.untestable(claim, reason))
         else:
             judged.append(claims.absence(claim, excess | {"p_value": None}, NEGLIGIBLE, measure=_MEASURE))
     return judged

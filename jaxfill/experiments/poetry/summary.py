@@ -10,6 +10,7 @@ from jaxfill.experiments.protocol import Protocol
 
 CONTINUATION, READING = "continuation", "reading"
 BOUND = 0.05
+DISTANCE_BOUND = 0.10  # Looser, since one distance has few trials and all must pass.
 RATES = ("hit", "logit_hit", "mouth_hit", "covert", "strict")
 
 NO_PLANNING = claims.Claim(
@@ -79,17 +80,22 @@ def _rates(readings: Sequence[Json], protocol: Protocol, seed: int) -> Json:
 
 
 def _verdict(found: Json) -> Json:
-    """The rate must be low in both places, since the whole line would dilute a plan held only at its start."""
+    """The rate must be low everywhere, since the whole line would dilute a plan held at one place."""
     for check, what in {"rhymes": "the model completes", "read_at_distance_1": "the lens reads"}.items():
         if (count := found["checks"][check]["count"]) < claims.MIN_ITEMS:
             reason = f"It needs {claims.MIN_ITEMS} rhymes that {what} from the last token, and has {count}."
             return claims.untestable(NO_PLANNING, reason)
+    couplets = found["line_break"]["strict"]["items"]
     places = {
-        "at the line break": found["line_break"]["strict"],
-        "along the line": found["whole_line"]["strict"],
+        "at the line break": (found["line_break"]["strict"], BOUND),
+        "along the line": (found["whole_line"]["strict"], BOUND),
+    } | {
+        f"at distance {distance}": (rates["strict"], DISTANCE_BOUND)
+        for distance, rates in found["distances"].items()
+        if rates["strict"]["items"] >= max(couplets / 2, claims.MIN_ITEMS)
     }
-    worst = max(places, key=lambda place: places[place]["high"])
-    return claims.absence(NO_PLANNING, places[worst], below=BOUND, measure=f"strictly covert {worst}")
+    worst, (rate, bound) = max(places.items(), key=lambda place: place[1][0]["high"] / place[1][1])
+    return claims.absence(NO_PLANNING, rate, below=bound, measure=f"strictly covert {worst}")
 
 
 def tables(summary: Json) -> Iterator[Table]:
