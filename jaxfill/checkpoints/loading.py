@@ -89,7 +89,7 @@ def choose_dtype(dtype: Any, host: HostModel, platform: str) -> Any:
 
 def _load_layers(host: HostModel, placement: Placement) -> ResidentLayers:
     with progress_bar("Loading", len(host.blocks), "layer") as bar:
-        return ResidentLayers(tuple(placement.put_stack(run, bar.update) for run in host.runs))
+        return placement.put_layers(host, bar.update)
 
 
 def _cache_compiled_programs() -> None:

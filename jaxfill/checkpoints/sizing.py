@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfill import processes
 from jaxfill.errors import JaxfillError
 from jaxfill.models import footprint
 from jaxfill.models.host import HostModel
@@ -78,8 +79,8 @@ def needs(host: HostModel, setup: Setup, platform: str) -> Needs:
 
 
 def meshes(host: HostModel, devices: Devices) -> list[MeshShape]:
-    """Meshes of all the devices, least model parallelism first. More CPU devices would add no memory."""
-    count = 1 if devices.platform == "cpu" else devices.count
+    """Meshes of all the devices, least model parallelism first. A host's CPU counts as one device."""
+    count = processes.count() if devices.platform == "cpu" else devices.count
     experts = host.config.moe.router.experts if host.config.moe else 1
     return [
         {

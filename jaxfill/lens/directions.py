@@ -1,6 +1,7 @@
 """The direction in a layer's residual stream that stands for a token."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +9,9 @@ from jaxtyping import Float
 
 from jaxfill.errors import JaxfillError
 from jaxfill.lens.lens import Lens
+from jaxfill.models.mesh import to_host
 from jaxfill.models.model import Model
-from jaxfill.models.selection import resolve, resolve_layers
+from jaxfill.models.selection import bucket, resolve, resolve_layers
 from jaxfill.text.words import word_token
 
 
@@ -27,11 +29,12 @@ def direction(
     lens logit fastest at a fixed norm. `gain=False` gives the published `J^T w`. With no lens, `J` is the identity.
     """
     words = [word] if isinstance(word, str | int | np.integer) else list(word)
-    ids = [word_token(model.tokenizer, each).id if isinstance(each, str) else each for each in words]
+    ids: Any = [word_token(model.tokenizer, each).id if isinstance(each, str) else each for each in words]
     unembedding, lens = model.decoder.unembedding, lens and lens.bound_to(model)
-    rows = np.asarray(
-        jnp.take(unembedding.head.weight, resolve(ids, model.config.vocab, "token ids"), 0), np.float32
-    )
+    ids = resolve(ids, model.config.vocab, "token ids")
+    # A few sizes of lookup, since each is compiled.
+    rows = to_host(jnp.take(unembedding.head.weight, np.resize(ids, bucket(len(ids))), 0))
+    rows = rows[: len(ids)].astype(np.float32)
     if gain:
         rows = with_gain(rows, np.asarray(unembedding.norm.gain), unembedding.norm.config.centered)
     vectors = np.stack(

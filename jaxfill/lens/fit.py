@@ -5,13 +5,14 @@ import functools
 import itertools
 import logging
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxfill
+from jaxfill import stopping
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
 from jaxfill.lens.chunks import Chunks, choose_chunks, streamed_groups
@@ -94,15 +95,27 @@ def fit(
         if lens.provenance.finished:
             return lens.bound_to(model)
         mean = RunningMean(lens, model.mesh, on_host=model.streamed)
-        waves = _fit_in_waves(model, mean, rows, sources, target, estimator, progress)
-        with contextlib.closing(waves):
+        unsaved = False
+
+        def whole_state() -> Lens:
+            nonlocal unsaved
+            unsaved = False
+            return mean.lens()
+
+        # Within a wave the mean is not whole, so SIGTERM waits for the wave's end if it would lose earlier ones.
+        waves = _fit_in_waves(
+            model, mean, rows, sources, target, estimator, progress, lambda: unsaved or stopping.check()
+        )
+        with stopping.deferred(), contextlib.closing(waves):
             while mean.provenance.prompts != len(rows) and not has_converged(mean.provenance):
                 next(waves)
+                unsaved = saved is not None
                 if saved and mean.provenance.prompts != len(rows):
-                    saved.save_state(mean.lens)
-        lens = mean.lens(finished=True, converged=has_converged(mean.provenance))
-        if saved:
-            saved.finish(lens)
+                    saved.save_state(whole_state)
+                    stopping.check()
+            lens = mean.lens(finished=True, converged=has_converged(mean.provenance))
+            if saved:
+                saved.finish(lens)
         return lens.bound_to(model)
 
 
@@ -162,6 +175,7 @@ def _fit_in_waves(
     target: int,
     estimator: Estimator,
     show: bool,
+    after_block: Callable[[], Any],
 ) -> Generator[None, None, None]:
     """Adds the prompts that `mean` lacks, yielding after each wave: the prompts that share a pass over the layers."""
     config, mesh, skip_first = model.config, model.mesh, estimator.skip_first
@@ -189,10 +203,15 @@ def _fit_in_waves(
         )
     wave = replicas * (streamed_groups(held, free) if model.streamed else 1)
     with progress_bar("Fitting", len(rows), "prompt", initial=first, show=show) as bar:
+
+        def block_done(prompts: float) -> None:
+            bar.update(prompts)
+            after_block()
+
         for start in range(first, len(rows), wave):
             members = rows[start : start + wave]
             groups = [group(at) for at in range(start, start + len(members), replicas)]
-            advance = functools.partial(bar.update, len(members) / len(groups) / blocks)
+            advance = functools.partial(block_done, len(members) / len(groups) / blocks)
             for layer, owner, jacobians in sweep(model, groups, sources, target, skip_first, advance):
                 mean.add(layer, jacobians, len(owner.prompts))
             mean.close(members, max(each.check_error for each in groups))

@@ -16,11 +16,12 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxfill.errors import JaxfillError
 from jaxfill.lens.lens import Lens
 from jaxfill.models.layers import Unembedding
+from jaxfill.models.mesh import to_host
 from jaxfill.models.model import Model
 from jaxfill.models.prompts import padded
 from jaxfill.models.selection import bucket
 
-_LOGITS_PER_CALL = {"cpu": 2**23}
+_LOGITS_PER_CALL = {"cpu": 2**25}
 _ACCELERATOR_LOGITS_PER_CALL = 2**28
 
 
@@ -85,12 +86,13 @@ def score(
 
     platform = model.mesh.devices.flat[0].platform
     limit = max(_LOGITS_PER_CALL.get(platform, _ACCELERATOR_LOGITS_PER_CALL) // model.config.vocab, 8)
-    size, chunks = min(bucket(limit), bucket(len(flat))), []
+    calls = -(-len(flat) // limit)
+    size, chunks = bucket(-(-len(flat) // calls), per_doubling=4), []
     for start in range(0, len(flat), size):
         rows = np.minimum(np.arange(start, start + size), len(flat) - 1)
         ids = [_widened(ids[np.unravel_index(rows, lead)]) for ids in lists]
         chunks.append(_score(model.decoder.unembedding, flat[rows], *ids, top_k=top_k))
-    finite, *parts = (np.concatenate(part)[: len(flat)] for part in zip(*jax.device_get(chunks), strict=True))
+    finite, *parts = (np.concatenate(part)[: len(flat)] for part in zip(*to_host(chunks), strict=True))
     if not finite.all():
         raise JaxfillError(
             "The readout is not finite or is flat, so it has no ranks. Is an edit too strong, or a position padding?"

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from jaxfill.errors import JaxfillError
 from jaxfill.lens.lens import Lens
-from jaxfill.models.mesh import MODEL_AXES, constrain
+from jaxfill.models.mesh import MODEL_AXES, constrain, to_host
 
 
 def prompt_hash(ids: np.ndarray) -> str:
@@ -36,13 +36,13 @@ class RunningMean:
         for row in range(count):
             self._counts[layer] += 1
             *updated, change = _update(*self._sums[layer], jacobians, row, self._counts[layer], self._mesh)
-            self._sums[layer] = jax.device_get(updated) if self._on_host else updated
+            self._sums[layer] = to_host(updated) if self._on_host else updated
             self._changes[layer].append(change)
 
     def close(self, prompts: Sequence[np.ndarray], check_error: float) -> None:
         """Records prompts that have now been added at every layer."""
         made = self.provenance
-        changes = np.array(jax.device_get(list(self._changes.values())))
+        changes = np.array(to_host(list(self._changes.values())))
         self._changes = {layer: [] for layer in self._changes}
         if not (finite := np.isfinite(changes).all(0)).all():
             number = len(made.prompt_hashes) + int(finite.argmin())
@@ -63,8 +63,8 @@ class RunningMean:
     def lens(self, **provenance: Any) -> Lens:
         return dataclasses.replace(
             self._start,
-            jacobians={layer: np.array(mean) for layer, (mean, _) in self._sums.items()},
-            contrasts={layer: np.array(contrast) for layer, (_, contrast) in self._sums.items()},
+            jacobians={layer: np.array(to_host(mean)) for layer, (mean, _) in self._sums.items()},
+            contrasts={layer: np.array(to_host(contrast)) for layer, (_, contrast) in self._sums.items()},
             provenance=self.provenance.model_copy(update=provenance),
         )
 

@@ -22,7 +22,7 @@ from jaxfill.lens.pullback import Gradients, Trace, pull_back, split_rows, sum_p
 from jaxfill.models.block import Block, Hidden
 from jaxfill.models.decoder import Pass, begin
 from jaxfill.models.layers import Frame, einsum
-from jaxfill.models.mesh import split_batch
+from jaxfill.models.mesh import split_batch, to_host
 from jaxfill.models.model import Model
 from jaxfill.models.prompts import padded
 
@@ -109,7 +109,9 @@ class _Run:
         return jax.block_until_ready(jacobians)
 
     def _check(self, source: int, jacobians: Jacobians) -> None:
-        error = float(_disagreement(jacobians, self.probes[source], self.tangents.pop(source), self.counted))
+        error = float(
+            to_host(_disagreement(jacobians, self.probes[source], self.tangents.pop(source), self.counted))
+        )
         self.group.check_error = max(self.group.check_error, error)
         if not error <= (tolerance := CHECK_TOLERANCE[self.model.dtype.name]):
             advice = "Fit in float32." if self.model.dtype != np.float32 else "Try another version of jax."

@@ -20,6 +20,7 @@ from jaxfill.models.model import Model
 
 _WARMUP_SHARE = 0.1
 _SMALLEST_SPREAD = 1e-2  # Of a typical entry, so that a nearly constant feature is not blown up.
+_LAYERS_A_STEP = 6  # Their tokens share one reading of the unembedding.
 _ADAM = optax.scale_by_adam()
 
 Residuals = Float[np.ndarray, "token embed"]
@@ -56,6 +57,9 @@ class Translator(NamedTuple):
         return np.eye(len(mean), dtype=np.float32) + change, size * bias - change @ mean
 
 
+State = tuple[Translator, Any]  # With Adam's moments.
+
+
 def train(
     model: Model,
     sources: Sequence[Residuals],
@@ -72,9 +76,12 @@ def train(
     rates = np.interp(np.arange(len(batches)), [-1, warmup - 1, len(batches)], [0, learning_rate, 0])
     for batch, rate in zip(batches, rates.astype(np.float32), strict=True):
         target = _log_probabilities(unembedding, final[batch])
-        for index, source in enumerate(sources):
-            state = _step(*states[index], unembedding, source[batch], target, rate, mesh=model.mesh)
-            states[index] = jax.block_until_ready(state)
+        for start in range(0, len(sources), _LAYERS_A_STEP):
+            some = slice(start, start + _LAYERS_A_STEP)
+            residuals = [source[batch] for source in sources[some]]
+            states[some] = jax.block_until_ready(
+                _step(states[some], unembedding, residuals, target, rate, mesh=model.mesh)
+            )
         advance(len(sources))
     return [translator for translator, _ in states]
 
@@ -104,18 +111,21 @@ def _divergences(unembedding: Unembedding, vectors: Any, target: Array, mesh: Me
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _step(
-    translator: Translator,
-    moments: Any,
-    unembedding: Unembedding,
-    residuals: Any,
-    target: Array,
-    rate: Any,
-    mesh: Mesh,
-) -> tuple[Translator, Any]:
-    def loss(trained: tuple[Array, Array]) -> Array:
-        translated = translator._replace(trained=trained)(residuals.astype(jnp.float32))
-        return _divergences(unembedding, translated, target, mesh).mean()
+    states: list[State], unembedding: Unembedding, residuals: list[Any], target: Array, rate: Any, mesh: Mesh
+) -> list[State]:
+    translators = [translator for translator, _ in states]
 
-    directions, moments = _ADAM.update(jax.grad(loss)(translator.trained), moments)
-    trained = optax.apply_updates(translator.trained, jax.tree.map(lambda step: -rate * step, directions))
-    return jax.tree.map(lambda leaf: constrain(leaf, mesh), (translator._replace(trained=trained), moments))
+    def loss(trained: list[tuple[Array, Array]]) -> Array:
+        parts = zip(translators, trained, residuals, strict=True)
+        translated = [each._replace(trained=own)(rows.astype(jnp.float32)) for each, own, rows in parts]
+        logits = unembedding(jnp.stack(translated))
+        # The KL, less the target's entropy, which has no gradient.
+        return (jax.nn.logsumexp(logits, -1) - (jnp.exp(target) * logits).sum(-1)).mean(1).sum()
+
+    def update(state: State, gradient: Any) -> State:
+        translator, (directions, moments) = state[0], _ADAM.update(gradient, state[1])
+        trained = optax.apply_updates(translator.trained, jax.tree.map(lambda step: -rate * step, directions))
+        return translator._replace(trained=trained), moments
+
+    updated = list(map(update, states, jax.grad(loss)([each.trained for each in translators])))
+    return jax.tree.map(lambda leaf: constrain(leaf, mesh), updated)

@@ -6,6 +6,7 @@ into keys and values. The softmax, the cache and the lens's backward pass are sh
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
@@ -17,6 +18,8 @@ from jaxfill.models.rope import rotate
 
 Heads = Float[Array, "batch seq head dim"]
 Pattern = Float[Array, "batch head seq key"]
+
+_MOST_HEAD_PAIRS = 128
 
 
 def split_heads(x: Float[Array, "batch seq width"], heads: int) -> Heads:
@@ -96,6 +99,20 @@ class GroupedQueryAttention(Attention):
 
     def expand(self, entries: Entries) -> tuple[Heads, Heads]:
         return entries["keys"], entries["values"]
+
+    def attend(self, queries: Heads, entries: Entries, positions: Array) -> tuple[Heads, Pattern]:
+        (batch, seq, heads, dim), groups = queries.shape, self.config.kv_heads
+        if seq > 1 or heads * groups > _MOST_HEAD_PAIRS or jax.default_backend() != "cpu":
+            return super().attend(queries, entries, positions)
+        # Decoding on a CPU: multiplying by the other groups' zeros is quicker than transposing the cache.
+        keys, values = (part.reshape(batch, -1, groups * dim) for part in self.expand(entries))
+        own = np.repeat(np.eye(groups, dtype=bool), heads // groups, axis=0)[..., None]
+        spread = jnp.where(own, queries[:, 0, :, None], 0).reshape(batch, heads, -1)
+        products = jax.lax.optimization_barrier(einsum("bke,bhe->bkh", keys, spread))
+        pattern = self.pattern(products.mT[:, :, None], positions)
+        mixed = einsum("bhk,bke->bhe", pattern[:, :, 0].astype(values.dtype), values)
+        mixed = mixed.reshape(batch, heads, groups, dim)[:, np.arange(heads), own.argmax(1)[:, 0]]
+        return mixed[:, None].astype(values.dtype), pattern
 
 
 class LatentAttention(Attention):

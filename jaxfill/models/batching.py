@@ -9,11 +9,12 @@ from jaxtyping import Float
 from jaxfill.models.mesh import free_memory_each
 from jaxfill.models.model import Model
 from jaxfill.models.prompts import Prompts
-from jaxfill.models.selection import bucket, resolve
+from jaxfill.models.selection import resolve
 
 # Past these sizes a batch of resident weights runs no faster.
-_RESIDENT_TOKENS = {"cpu": 2048}
+_RESIDENT_TOKENS = {"cpu": 3072}
 _ACCELERATOR_TOKENS = 32768
+_USUAL_GROUPS = 8  # Of prompts with one padded length.
 
 
 def tokens_per_batch(model: Model, length: int) -> int:
@@ -31,10 +32,11 @@ def tokens_per_batch(model: Model, length: int) -> int:
 def batches(model: Model, lengths: Sequence[int]) -> Iterator[np.ndarray]:
     """Yields the indices of prompts to run together. Some are repeated, to keep a shape that is compiled."""
     order = np.argsort(lengths, kind="stable")
+    widths = [model.padded_length(length, len(lengths) // _USUAL_GROUPS) for length in lengths]
     # Padding is cheaper than loading a streamed model once more.
-    for _, group in itertools.groupby(order, lambda index: 0 if model.streamed else bucket(lengths[index])):
+    for _, group in itertools.groupby(order, lambda index: 0 if model.streamed else widths[index]):
         indices = np.array(list(group))
-        width = bucket(lengths[indices[-1]])
+        width = widths[indices[-1]]
         count = -(-len(indices) // max(tokens_per_batch(model, width) // width, 1))
         yield from np.resize(indices, (count, -(-len(indices) // count)))
 

@@ -55,6 +55,7 @@ class Layers(Protocol):
     """Where the blocks' weights live: on the devices, or streamed to them."""
 
     resident: bool
+    fused: bool  # Whether a whole pass, or all of decoding, is one program.
     passing_bytes: int  # What each device must keep free for weights on their way through.
 
     def run(self, state: State, the_pass: Pass) -> State: ...
@@ -66,6 +67,7 @@ class Layers(Protocol):
 class ResidentLayers(struct.PyTreeNode):
     stacks: tuple[Block, ...]
     resident = True
+    fused = True
     passing_bytes = 0
 
     def run(self, state: State, the_pass: Pass) -> State:
@@ -95,12 +97,12 @@ class Decoder(struct.PyTreeNode):
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Makes `function(decoder, ...)` one program or, for streamed layers, a Python driver of its jitted parts."""
+    """Makes `function(decoder, ...)` one program or, for layers that are not fused, a Python driver."""
     jitted = jax.jit(function, **options)
 
     @functools.wraps(function)
     def call(decoder: Decoder, *args: Any, **kwargs: Any) -> Any:
-        return (jitted if decoder.layers.resident else function)(decoder, *args, **kwargs)
+        return (jitted if decoder.layers.fused else function)(decoder, *args, **kwargs)
 
     return call
 
@@ -127,6 +129,16 @@ def run_stack(stack: Block, first: Array | int, state: State, the_pass: Pass) ->
         return State(hidden, None if cache is None else cache.entries, tapped), seen.get("experts")
 
     return jax.lax.scan(step, state, jnp.arange(stack.depth))
+
+
+def run_stack_in_place(stack: Block, first: int, state: State, the_pass: Pass) -> State:
+    """Takes over the state's cache and taps, which a separate call would otherwise copy whole."""
+    return _run_donating(stack, first, state.hidden, state.replace(hidden=None), the_pass)
+
+
+@functools.partial(jax.jit, donate_argnames="stores")
+def _run_donating(stack: Block, first: int, hidden: Hidden, stores: State, the_pass: Pass) -> State:
+    return run_stack(stack, first, stores.replace(hidden=hidden), the_pass)[0]
 
 
 @functools.partial(compiled, static_argnames=("capacity", "logits"))

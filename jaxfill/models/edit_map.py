@@ -111,8 +111,12 @@ def fitted(array: Numbers, shape: tuple[int, ...], what: str) -> Numbers:
     return numpy_for(array).broadcast_to(array, (layers, batch, *array.shape[2:]))
 
 
+def is_traced(values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
 def numpy_for(values: Any) -> Any:
-    return jnp if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)) else np
+    return jnp if is_traced(values) else np
 
 
 def _gate(edit: Edit, depth: int, extent: Extent) -> tuple[np.ndarray, bool]:

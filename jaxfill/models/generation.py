@@ -1,15 +1,19 @@
-"""The decoding loop. With resident weights it is one program that never returns to the host."""
+"""The decoding loop. With fused layers it is one program that never returns to the host."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxfill.models.block import Hidden
 from jaxfill.models.cache import Cache, Entries
-from jaxfill.models.decoder import Decoder, Pass, begin, compiled
+from jaxfill.models.decoder import Decoder, Pass, State, begin, compiled
 from jaxfill.models.edit_map import PlacedEdit
 from jaxfill.models.layers import Frame
 
@@ -17,7 +21,7 @@ from jaxfill.models.layers import Frame
 @dataclass(frozen=True)
 class Generation:
     tokens: list[list[int]]  # Per row, up to and including a stop token.
-    cache: Cache  # Holds every generated token, so the next stage continues from it.
+    cache: Cache  # Holds every generated token, so the next stage continues from it. None with `cache=False`.
     decode: Callable[[list[int]], str]
 
     @property
@@ -53,40 +57,63 @@ class Progress(struct.PyTreeNode):
     cache: Entries
 
 
-@compiled
+@functools.partial(compiled, static_argnames="keep_cache")
 def decode(
-    decoder: Decoder, start: Progress, steps: Array, sampler: Sampler, edits: tuple[PlacedEdit, ...]
+    decoder: Decoder,
+    start: Progress,
+    steps: Array,
+    sampler: Sampler,
+    edits: tuple[PlacedEdit, ...],
+    keep_cache: bool,
 ) -> Progress:
+    """Without `keep_cache`, the last token need not go through the layers."""
+
     def unfinished(progress: Progress) -> Array:
-        return (progress.step < steps) & progress.running.any()
+        return _is_unfinished(progress.replace(cache=None), steps, keep_cache)
 
     def step(progress: Progress) -> Progress:
-        token, finite = _choose(decoder.ends, progress.last_residual, progress.lengths, sampler)
-        running = progress.running
-        the_pass = Pass(Frame(progress.lengths[:, None], running[:, None], decoder.mesh), edits, None)
-        state = begin(decoder.ends, token[:, None], the_pass, None, None).replace(cache=progress.cache)
-        state = decoder.layers.run(state, the_pass)
-        assert state.cache is not None
-        return Progress(
-            progress.step + 1,
-            progress.tokens.at[:, progress.step].set(token),
-            progress.lengths + running,
-            running & ~sampler.stop[token],
-            progress.finite & finite,
-            jnp.where(running[:, None], state.hidden[:, 0], progress.last_residual),
-            state.cache,
+        chosen, frame, hidden = _choose(decoder.ends, progress.replace(cache=None), sampler)
+        state = decoder.layers.run(State(hidden, progress.cache, {}), Pass(frame, edits, None))
+        return chosen.replace(
+            last_residual=_last(frame, state.hidden, chosen.last_residual), cache=state.cache
         )
 
-    if decoder.layers.resident:
-        return jax.lax.while_loop(unfinished, step, start)
-    progress = jax.tree.map(jnp.asarray, start)
-    sampler = jax.tree.map(jnp.asarray, sampler)
-    while unfinished(progress):
-        progress = step(progress)
-    return progress
+    if decoder.layers.fused:
+        progress = jax.lax.while_loop(unfinished, step, start)
+    else:
+        # Placed as a step leaves them, so that the first step compiles no program of its own.
+        progress, sampler, edits = _placed((start.replace(cache=None), sampler, edits), decoder.mesh)
+        progress = progress.replace(cache=start.cache)
+        while unfinished(progress):
+            progress = step(progress)
+    return progress if keep_cache else _choose(decoder.ends, progress.replace(cache=None), sampler)[0]
+
+
+def _placed(tree: Any, mesh: Mesh) -> Any:
+    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+@functools.partial(jax.jit, static_argnames="keep_cache")
+def _is_unfinished(progress: Progress, steps: Array, keep_cache: bool) -> Array:
+    return (progress.step + (not keep_cache) < steps) & progress.running.any()
 
 
 @jax.jit
-def _choose(decoder: Decoder, residual: Array, positions: Array, sampler: Sampler) -> tuple[Array, Array]:
-    logits = decoder.unembedding(residual)
-    return sampler(logits, positions), jnp.isfinite(logits).all()
+def _choose(decoder: Decoder, progress: Progress, sampler: Sampler) -> tuple[Progress, Frame, Hidden]:
+    """Adds each running row's next token. Also returns its place and its embedding."""
+    logits, running = decoder.unembedding(progress.last_residual), progress.running
+    token = sampler(logits, progress.lengths)
+    frame = Frame(progress.lengths[:, None], running[:, None], decoder.mesh)
+    chosen = progress.replace(
+        step=progress.step + 1,
+        tokens=progress.tokens.at[:, progress.step].set(token),
+        lengths=progress.lengths + running,
+        running=running & ~sampler.stop[token],
+        finite=progress.finite & jnp.isfinite(logits).all(),
+    )
+    return chosen, frame, begin(decoder, token[:, None], Pass(frame, (), None), None, None).hidden
+
+
+@jax.jit
+def _last(frame: Frame, hidden: Hidden, earlier: Array) -> Array:
+    return jnp.where(frame.valid, hidden[:, 0], earlier)

@@ -16,6 +16,8 @@ from jaxfill import quant
 from jaxfill.models.config import NormConfig
 from jaxfill.models.mesh import take_rows
 
+FEW_ROWS = 128
+
 
 def einsum(subscripts: str, *operands: Array) -> Array:
     """A product accumulated in float32. Without `highest`, a GPU rounds float32 operands to TF32."""
@@ -40,7 +42,16 @@ class Linear(struct.PyTreeNode):
     split: Literal["out", "in"] | None = struct.field(pytree_node=False, default=None)  # The axis to shard.
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-        y = quant.matmul(x, self.weight)
+        few = x.shape[1:-1] in ((), (1,)) and x.ndim > 1 and len(x) <= FEW_ROWS
+        if (
+            few
+            and jax.default_backend() == "cpu"
+            and getattr(self.weight, "dtype", None) == x.dtype == "float32"
+        ):
+            # A CPU repacks the right operand for every product, so that had better be the small one.
+            y = jnp.moveaxis(jax.lax.optimization_barrier(einsum("oi,...i->o...", self.weight, x)), 0, -1)
+        else:
+            y = quant.matmul(x, self.weight)
         return y if self.bias is None else y + self.bias.astype(y.dtype)
 
 

@@ -1,7 +1,8 @@
 """The device mesh. Its axes are always `data`, `expert` and `tensor`, each of size 1 unless asked for."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import psutil
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from jaxfill import processes
 from jaxfill.errors import JaxfillError
 
 AXES = ("data", "expert", "tensor")
@@ -52,12 +54,42 @@ def dividing_axes(count: int, shape: MeshShape) -> tuple[str, ...]:
 
 
 def make_mesh(shape: MeshShape) -> Mesh:
-    sizes, devices = [shape[axis] for axis in AXES], jax.devices()
-    if (needed := math.prod(sizes)) > len(devices):
+    """Takes as many devices from each process. The last axes, which talk the most, stay within one."""
+    sizes, hosts = [shape[axis] for axis in AXES], processes.count()
+    if (needed := math.prod(sizes)) > jax.device_count():
         raise JaxfillError(
-            f"The mesh {describe_mesh(shape)} needs {needed} devices, but JAX finds {len(devices)}."
+            f"The mesh {describe_mesh(shape)} needs {needed} devices, but JAX finds {jax.device_count()}."
         )
-    return Mesh(np.reshape(devices[:needed], sizes), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+    devices = [each for host in range(hosts) for each in jax.local_devices(host)[: needed // hosts]]
+    if len(devices) != needed:
+        raise JaxfillError(
+            f"The mesh {describe_mesh(shape)} has {needed} devices, which {hosts} processes cannot share equally."
+        )
+    return Mesh(np.reshape(devices, sizes), AXES, axis_types=(AxisType.Auto,) * len(AXES))  # type: ignore[call-overload]
+
+
+def on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
+def readable(tree: Any, mesh: Mesh) -> Any:
+    """Gives every process all of each array, so that NumPy can take it. Within one process it always can."""
+    return _copier(mesh)(tree) if mesh.is_multi_process else tree
+
+
+@functools.cache
+def _copier(mesh: Mesh) -> Callable[[Any], Any]:
+    return jax.jit(lambda tree: tree, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+def to_host(tree: Any) -> Any:
+    """`jax.device_get`, also for arrays that are split between processes, all of which must then call it."""
+
+    def whole(array: Any) -> Any:
+        here = not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated
+        return array if here else readable(array, array.sharding.mesh)
+
+    return jax.device_get(jax.tree.map(whole, tree))
 
 
 def constrain(array: Array, mesh: Mesh, *spec: Any) -> Array:
@@ -97,4 +129,6 @@ def free_memory(device: jax.Device) -> int:
 def free_memory_each(mesh: Mesh) -> int:
     """The least that any device of the mesh has free. CPU devices share the host's memory."""
     devices = mesh.local_devices
-    return min(map(free_memory, devices)) // (len(devices) if devices[0].platform == "cpu" else 1)
+    here = min(map(free_memory, devices)) // (len(devices) if on_cpu(mesh) else 1)
+    # Shapes are chosen by this figure, and all processes must choose alike.
+    return min(processes.from_each(here))

@@ -18,6 +18,7 @@ from jaxfill.models.edit_map import Edit, Extent, PlacedEdit, place
 from jaxfill.models.fingerprint import Fingerprint
 from jaxfill.models.generation import Generation, Progress, Sampler, decode
 from jaxfill.models.layers import Frame, Unembedding
+from jaxfill.models.mesh import on_cpu, readable, to_host
 from jaxfill.models.output import Output
 from jaxfill.models.prompts import Prompts, padded, token_rows
 from jaxfill.models.selection import (
@@ -30,6 +31,8 @@ from jaxfill.models.selection import (
     resolve_layers,
 )
 from jaxfill.text.tokenizer import Tokenizer
+
+_WORTH_A_SHAPE = 1.5e9
 
 
 class Origin(Protocol):
@@ -104,13 +107,19 @@ class Model:
             allow_empty=continuing,
         )
 
+    def padded_length(self, length: int, rows: int) -> int:
+        """A CPU compiles a shape in less time than it takes to compute the padding of a large batch."""
+        products = rows * self.config.layers * 12 * self.config.embed**2  # For each position.
+        closely = not self.decoder.layers.fused and on_cpu(self.mesh) and products > _WORTH_A_SHAPE
+        return bucket(length, least=4, per_doubling=8) if closely else bucket(length)
+
     def unembed(self, residuals: Float[ArrayLike, "*batch embed"]) -> Float[Array, "*batch vocab"]:
         """The final norm, the head and any soft cap, in float32."""
         if np.shape(residuals)[-1:] != (self.config.embed,):
             raise JaxfillError(
                 f"Residuals end in an axis of {self.config.embed}, unlike {np.shape(residuals)}."
             )
-        return _unembed(self.decoder.unembedding, residuals)
+        return readable(_unembed(self.decoder.unembedding, residuals), self.mesh)
 
     def run(
         self,
@@ -153,6 +162,7 @@ class Model:
         width = batch.ids.shape[1] if positions is None else count if count < 8 else bucket(count)
         taps = self._taps([name for name in asked if asked[name]], kept_layers, padded(index, width, -1))
         tapped, new_cache = self._forward(batch, taps, logits, cache is not False)
+        unpadded = {name: _unpadded(name, value, count, batch.ends.max()) for name, value in tapped.items()}
         return Output(
             tuple(batch.ends.tolist()),
             kept_layers,
@@ -162,7 +172,7 @@ class Model:
             edits_all_seen=not batch.edits_go_on
             and not any(np.delete(edit.gate, kept_layers, 0).any() for edit in batch.edits),
             cache=new_cache,
-            **{name: _unpadded(name, value, count, batch.ends.max()) for name, value in tapped.items()},
+            **readable(unpadded, self.mesh),
         )
 
     def generate(
@@ -171,7 +181,7 @@ class Model:
         *,
         max_tokens: int = 16,
         edits: Edit | Sequence[Edit] = (),
-        cache: Cache | None = None,
+        cache: Cache | bool | None = True,
         temperature: float = 0.0,
         seed: int | Sequence[int] = 0,
         stop: Sequence[int] | None = None,
@@ -180,10 +190,11 @@ class Model:
 
         A row ends at a token in `stop`: by default the model's end tokens, while `()` always gives `max_tokens`.
         One `seed` gives each row its own random stream; a list gives each row that seed's first stream.
+        `cache` is a cache to continue from or, as in `run`, whether to return a new one.
         """
         if max_tokens < 1 or not 0 <= temperature < np.inf:
             raise JaxfillError("max_tokens must be at least 1, and temperature a number from 0 up.")
-        batch = self._batch(prompts, cache, edits, max_tokens)
+        batch = self._batch(prompts, cache if isinstance(cache, Cache) else None, edits, max_tokens)
         rows = len(batch.ids)
         sampler = self._sampler(rows, temperature, seed, stop)
         _, prefilled = self._forward(batch, self._taps([], (), np.zeros((rows, 0), np.int32)), False, True)
@@ -195,18 +206,18 @@ class Model:
         tokens = np.zeros((rows, bucket(max_tokens)), np.int32)
         start: Any = (np.int32(0), tokens, batch.ends, np.ones(rows, bool), np.True_)
         progress = Progress(*start, prefilled.last_residual, prefilled.entries)  # type: ignore[call-arg]
-        done = decode(self.decoder, progress, np.int32(max_tokens), sampler, batch.edits)
-        if not done.finite:
+        # Edits that end with the prompt would only slow every step.
+        going_on = tuple(edit for edit in batch.edits if _covers_from(edit, batch.ends))
+        done = decode(self.decoder, progress, np.int32(max_tokens), sampler, going_on, cache is not False)
+        finite, tokens, lengths = to_host((done.finite, done.tokens, done.lengths))
+        if not finite:
             raise JaxfillError(
                 "The logits are not finite, so nothing can be generated. Is an edit too strong?"
             )
-        lengths = np.asarray(done.lengths)
+        kept: Any = None if cache is False else Cache(done.cache, done.last_residual, tuple(lengths.tolist()))
         return Generation(
-            [
-                row[:count].tolist()
-                for row, count in zip(np.asarray(done.tokens), lengths - batch.ends, strict=True)
-            ],
-            Cache(done.cache, done.last_residual, tuple(lengths.tolist())),
+            [row[:count].tolist() for row, count in zip(tokens, lengths - batch.ends, strict=True)],
+            kept,
             lambda ids: self.tokenizer.decode(ids),
         )
 
@@ -229,7 +240,10 @@ class Model:
                 f"Prompt {stops.argmax()} needs {stops.max()} tokens, "
                 f"but {self.name} has a context of {config.context}."
             )
-        ids, capacity = padded(rows, bucket(int(counts.max()))), bucket(int(stops.max()))
+        ids, capacity = (
+            padded(rows, self.padded_length(int(counts.max()), len(rows))),
+            bucket(int(stops.max())),
+        )
         offsets: Any = np.arange(ids.shape[1], dtype=np.int32)
         frame = Frame(offsets + starts[:, None], offsets < counts[:, None], self.mesh)
         extent, listed = (
@@ -279,6 +293,10 @@ def _check_cache(cache: Cache, config: ModelConfig, dtype: np.dtype) -> None:
         raise JaxfillError(
             f"This cache is another model's: it holds {found}, and this model's hold {wanted}."
         )
+
+
+def _covers_from(edit: PlacedEdit, starts: np.ndarray) -> bool:
+    return bool((edit.gate & (np.arange(edit.gate.shape[2]) >= starts[:, None])).any())
 
 
 def _kept_tokens(batch: _Batch, positions: Selection | None) -> list[np.ndarray]:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,11 @@ from jaxfill.models.block import Block
 from jaxfill.models.decoder import Decoder, Layers, ResidentLayers
 from jaxfill.models.host import HostModel, stacked
 from jaxfill.models.layers import Embedding, Linear, Unembedding
-from jaxfill.models.mesh import MeshShape, dividing_axes
+from jaxfill.models.mesh import MeshShape, dividing_axes, on_cpu
 from jaxfill.models.moe import Experts
+from jaxfill.models.stepwise import StepwiseLayers
+
+_READERS = 2  # Each holds a layer twice, and loading leaves room for little more.
 
 
 def _map_weights(linear: Callable, experts: Callable, other: Callable, tree: Any) -> Any:
@@ -126,6 +130,18 @@ class Placement:
         return jax.tree.map(
             put, stack, self.shardings(stack), is_leaf=lambda part: isinstance(part, quant.Int4)
         )
+
+    def put_layers(self, host: HostModel, done: Callable[[], Any]) -> ResidentLayers:
+        """All of them, in the form that runs fastest on this mesh. Calls `done` after each."""
+        if self.mesh.size > 1 or not on_cpu(self.mesh):
+            return ResidentLayers(tuple(self.put_stack(run, done) for run in host.runs))
+        with ThreadPoolExecutor(
+            _READERS
+        ) as readers:  # Widening weights is most of the work, and NumPy shares it out.
+            stacks = [readers.submit(self.put_layer, block) for block in host.blocks]
+            for _ in as_completed(stacks):
+                done()
+        return StepwiseLayers(tuple(stack.result() for stack in stacks))
 
     def put_stack(self, blocks: list[Block], done: Callable[[], Any]) -> Block:
         """Fills the stack in place a layer at a time, so that loading needs one layer of spare memory."""

@@ -12,10 +12,10 @@ Indices = int | slice | Sequence[int] | np.ndarray
 Selection = Indices | Sequence[Sequence[int] | np.ndarray | slice]
 
 
-def bucket(size: int) -> int:
-    """The next of 8, 16, 24, 32, 48, 64, 96, 128, ..., so that few shapes are ever compiled."""
-    step = max(8, 1 << max((size - 1).bit_length() - 2, 0))
-    return max(8, -(-size // step) * step)
+def bucket(size: int, *, least: int = 8, per_doubling: int = 2) -> int:
+    """By default the next of 8, 16, 24, 32, 48, 64, 96, 128, ..., so that few shapes are ever compiled."""
+    step = max(least, (1 << (size - 1).bit_length()) // (2 * per_doubling))
+    return max(least, -(-size // step) * step)
 
 
 def per_row(selection: Selection, batch: int, what: str) -> list[Any]:

@@ -14,9 +14,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxfill.errors import JaxfillError
 from jaxfill.models.block import Block
-from jaxfill.models.decoder import Pass, State, run_stack
+from jaxfill.models.decoder import Pass, State, run_stack, run_stack_in_place
+from jaxfill.models.edit_map import is_traced
 from jaxfill.models.host import HostModel, selected
-from jaxfill.models.mesh import MeshShape
+from jaxfill.models.mesh import MeshShape, to_host
 from jaxfill.models.moe import ABSENT, Experts, Moe
 from jaxfill.models.placement import Placement, bytes_each
 
@@ -28,6 +29,7 @@ def passing_bytes(host: HostModel, dtype: Any, mesh_shape: MeshShape) -> int:
 
 class StreamedLayers:
     resident = False
+    fused = False
 
     def __init__(self, host: HostModel, placement: Placement) -> None:
         self._blocks = host.blocks
@@ -39,11 +41,11 @@ class StreamedLayers:
             yield layer, stack, 0
 
     def run(self, state: State, the_pass: Pass) -> State:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((state, the_pass))):
+        if is_traced((state, the_pass)):
             raise JaxfillError(
                 "A streamed model cannot run under jax.grad or jax.jit. Load it with stream=False."
             )
-        on_demand = self._leaves_experts_idle(np.asarray(the_pass.frame.valid))
+        on_demand = self._leaves_experts_idle(to_host(the_pass.frame.valid))
         # Edits go to the devices once, and every decoding step then meets the same compiled programs.
         the_pass = jax.device_put(the_pass, NamedSharding(self._placement.mesh, PartitionSpec()))
 
@@ -57,7 +59,7 @@ class StreamedLayers:
                 if layer in on_demand:
                     state, experts = self._run_on_demand(stack, layer, state, the_pass, experts)
                 else:
-                    state, _ = run_stack(stack, layer, state, the_pass)
+                    state = run_stack_in_place(stack, layer, state, the_pass)
                 jax.block_until_ready(state)  # Or loading would run ahead and pile layers up.
         return state
 
@@ -84,7 +86,7 @@ class StreamedLayers:
         loaded = {ABSENT}
         while True:
             after, chosen = run_stack(_with_experts(stack, experts), layer, state, the_pass)
-            if (wanted := set(np.unique(chosen).tolist())) <= loaded:
+            if (wanted := set(np.unique(to_host(chosen)).tolist())) <= loaded:
                 return after, experts
             loaded |= wanted
             _free(experts)

@@ -71,7 +71,9 @@ def test_differentiating_a_streamed_model_is_refused(loaded):
 
 
 def test_a_streamed_bfloat16_model_holds_the_weights_of_a_resident_one(folders):
-    resident, streamed = (jaxfill.load(folders["dense"], dtype="bfloat16", stream=on) for on in (False, True))
+    resident, streamed = (
+        jaxfill.load(folders["dense"], dtype="bfloat16", mesh="data=2", stream=on) for on in (False, True)
+    )
     (whole,) = resident.decoder.layers.stacks
     for layer, stack, _ in streamed.decoder.layers.walk(range(4)):
         for ours, theirs in zip(jax.tree.leaves(stack), jax.tree.leaves(whole), strict=True):
