@@ -101,7 +101,9 @@ def continued(context: Context, planned: Sequence[Planned]) -> list[Json]:
     from jaxfill.experiments.trials import run_trials
 
     def generate(batch: "Batch") -> list[Json]:
-        out = context.model.generate(batch.prompts, edits=batch.edit, max_tokens=DECODED_TOKENS, stop=())
+        out = context.model.generate(
+            batch.prompts, edits=batch.edit, max_tokens=DECODED_TOKENS, stop=(), cache=False
+        )
         return [{"text": text, "next_token": ids[0]} for text, ids in zip(out.texts, out.tokens, strict=True)]
 
     results = iter(run_trials(context.model, [trial for _, trial in planned if trial], generate, "Swapping"))

@@ -6,19 +6,23 @@ A trial's result does not depend on which others share its batch.
 import dataclasses
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxfill.experiments import journal
 from jaxfill.models import edits
 from jaxfill.models.batching import tokens_per_batch
 from jaxfill.models.edit_map import Edit, edited_layers, fitted
 from jaxfill.models.model import Model
+from jaxfill.models.output import Output
 from jaxfill.models.selection import bucket, per_row
 from jaxfill.progress import progress_bar
 
 Result = TypeVar("Result")
+
+_ROW_MULTIPLE = 16  # Matrix units work on this many rows at a time, used or not.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,32 +56,34 @@ def run_trials(
 ) -> list[Result]:
     """Calls `procedure` on each batch, for one result a row, and returns the results in the trials' order.
 
+    Results are plain JSON values or arrays, since a stored run keeps them and resumes from them after a kill.
     A procedure that goes on far past its prompts gives the `width`, in tokens, to size batches for.
     """
     if not trials:
         return []
-    trials = _with_controls_drawn(model, trials)
-    order = np.argsort([len(trial.prompt) for trial in trials], kind="stable")
-    width = bucket(max(width, len(trials[order[-1]].prompt)))
-    count = -(-len(trials) // max(tokens_per_batch(model, width) // width, 1))
-    # All batches have as many rows, so that they share compiled programs.
-    rows = -(-len(trials) // count)
-    results: dict[int, Result] = {}
-    with progress_bar(label, len(trials), "trial") as bar:
+    sizes = _control_sizes(model, trials)
+    identity = [(np.asarray(trial.prompt).tolist(), trial.control_seed) for trial in trials]
+    stage = journal.stage(label, len(trials), identity)
+    # Trials on one prompt stay together, so that they can share the layers before their edits.
+    order = sorted(range(len(trials)), key=lambda at: (len(trials[at].prompt), tuple(trials[at].prompt)))
+    rows = _batch_rows(model, len(trials), bucket(max(width, len(trials[order[-1]].prompt))))
+    with progress_bar(label, len(trials), "trial", initial=len(stage.done)) as bar:
         for start in range(0, len(trials), rows):
-            indices = order[np.minimum(np.arange(start, start + rows), len(trials) - 1)].tolist()
-            members = [trials[index] for index in indices]
+            indices = [order[min(at, len(trials) - 1)] for at in range(start, start + rows)]
+            if stage.done.keys() >= set(indices):
+                continue
+            members = [_with_control_drawn(model, trials[index], sizes.get(index)) for index in indices]
             batch = Batch(indices, [trial.prompt for trial in members], _stacked(model, members))
-            results.update(zip(indices, procedure(batch), strict=True))
+            stage.add(dict(zip(indices, procedure(batch), strict=True)))
             bar.update(rows)
-    return [results[index] for index in range(len(trials))]
+    return [stage.done[index] for index in range(len(trials))]
 
 
 def continuations(model: Model, trials: Sequence[Trial], tokens: int, label: str = "Trials") -> list[str]:
     """Greedy, for a fixed number of tokens, whether or not the model ends its text."""
 
     def generate(batch: Batch) -> list[str]:
-        return model.generate(batch.prompts, edits=batch.edit, max_tokens=tokens, stop=()).texts
+        return model.generate(batch.prompts, edits=batch.edit, max_tokens=tokens, stop=(), cache=False).texts
 
     return run_trials(model, trials, generate, label)
 
@@ -102,25 +108,38 @@ def final_residuals(
     return np.array(run_trials(model, trials, read, label)).reshape(len(trials), model.config.embed)
 
 
-def _with_controls_drawn(model: Model, trials: Sequence[Trial]) -> list[Trial]:
+def _batch_rows(model: Model, trials: int, width: int) -> int:
+    """All batches have as many rows, so that they share compiled programs."""
+    most = max(tokens_per_batch(model, width) // width, 1)
+    count = -(-trials // (most - most % _ROW_MULTIPLE or most))
+    rows = -(-trials // count)
+    return rows if count == 1 or most < _ROW_MULTIPLE else -(-rows // _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+
+def _control_sizes(model: Model, trials: Sequence[Trial]) -> dict[int, Float[np.ndarray, "layer position"]]:
+    """For each control, how far the edit that it stands in for moves the residuals."""
     controls = {index: trial for index, trial in enumerate(trials) if trial.control_seed is not None}
-    seeds = [trial.control_seed or 0 for trial in controls.values()]
 
-    def draw(batch: Batch) -> list[Edit]:
+    def key(trial: Trial) -> tuple:
+        return tuple(trial.prompt), id(trial.edit)
+
+    def measure(batch: Batch) -> list[np.ndarray]:
         out = model.run(batch.prompts, edits=batch.edit, edit_norms=True, logits=False, cache=False)
-        norms = np.asarray(out.edit_norms)
-        alone = (
-            out.replace(lengths=(length,), edit_norms=norms[:, [row], :length])
-            for row, length in enumerate(out.lengths)
-        )
-        return [
-            edits.matched_control(run, seed=seeds[index])
-            for run, index in zip(alone, batch.indices, strict=True)
-        ]
+        norms = out.whole("edit_norms")
+        return [norms[:, row, :length].copy() for row, length in enumerate(out.lengths)]
 
-    real = [Trial(trial.prompt, trial.edit) for trial in controls.values()]
-    drawn = dict(zip(controls, run_trials(model, real, draw, "Sizing controls"), strict=True))
-    return [Trial(trial.prompt, drawn.get(index, trial.edit)) for index, trial in enumerate(trials)]
+    # Seeds and conditions repeat an edit, which needs measuring once.
+    real = {key(trial): Trial(trial.prompt, trial.edit) for trial in controls.values()}
+    sizes = dict(zip(real, run_trials(model, list(real.values()), measure, "Sizing controls"), strict=True))
+    return {index: sizes[key(trial)] for index, trial in controls.items()}
+
+
+def _with_control_drawn(model: Model, trial: Trial, sizes: np.ndarray | None) -> Trial:
+    if sizes is None or trial.control_seed is None:
+        return trial
+    depth, embed, norms = model.config.layers, model.config.embed, cast(Any, sizes[:, None])
+    run = Output((len(trial.prompt),), tuple(range(depth)), depth, embed, True, True, edit_norms=norms)
+    return Trial(trial.prompt, edits.matched_control(run, seed=trial.control_seed))
 
 
 def _stacked(model: Model, trials: Sequence[Trial]) -> Edit:
@@ -145,4 +164,8 @@ def _stacked(model: Model, trials: Sequence[Trial]) -> Edit:
         if edit.positions is not None:
             (positions[row],) = per_row(edit.positions, 1, "positions")
     positions = [each if isinstance(each, slice) else np.atleast_1d(each) for each in positions]
-    return Edit(range(depth), positions, strength, target, read, write, lengths)
+    acts = (strength != 0) & (target.any((2, 3)) | read.any((2, 3)))
+    first = min(np.flatnonzero(acts.any(1)), default=depth - 1)
+    return Edit(
+        range(first, depth), positions, *(part[first:] for part in (strength, target, read, write)), lengths
+    )

@@ -245,9 +245,9 @@ def test_a_trained_direction_is_carried_back_to_the_residuals_basis():
     )
     np.testing.assert_allclose(mended[0], [[0.01, 1], [-0.01, -1]], rtol=1e-2)
     np.testing.assert_allclose(published[0, 0], [0.5**0.5] * 2, rtol=1e-2)
-    assert accuracy == [1]
+    assert accuracy == {0: 1}
     residuals[:, -4:] += [1000, 10]  # The held-out carriers' own statistics would hide this shift.
-    assert [entity_probes.trained(residuals, each)[1] for each in (CONTROLLED, PUBLISHED)] == [[0.5], [1]]
+    assert [entity_probes.trained(residuals, each)[1][0] for each in (CONTROLLED, PUBLISHED)] == [0.5, 1]
 
 
 def couplet_records(planned_at=(), planners=0, readable=100, rhyming=100):
@@ -284,9 +284,10 @@ def test_the_horizon_is_counted_by_distance():
         ({}, claims.SUPPORTED),
         ({"planned_at": [13], "planners": 3}, claims.NOT_SUPPORTED),
         ({"planned_at": [4, 5, 6], "planners": 20}, claims.NOT_SUPPORTED),
+        ({"planned_at": [5], "planners": 20}, claims.NOT_SUPPORTED),  # Under 2% of the whole line.
         ({"readable": 9}, claims.UNTESTABLE),
         ({"rhyming": 9}, claims.UNTESTABLE),
     ],
 )
-def test_no_planning_needs_a_bound_in_both_places_and_a_working_pipeline(planted, verdict):
+def test_no_planning_needs_a_bound_in_every_place_and_a_working_pipeline(planted, verdict):
     assert verdicts(summarised(poetry, list(couplet_records(**planted)))) == [verdict]

@@ -1,5 +1,6 @@
 """Directions for entities that use no lens. They come from residuals at the end of neutral carrier phrases."""
 
+import hashlib
 from collections.abc import Sequence
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from jaxfill.experiments import journal
 from jaxfill.experiments.experiment import Context
 from jaxfill.experiments.protocol import Protocol
 from jaxfill.models.batching import residuals_at
@@ -15,12 +17,19 @@ from jaxfill.progress import progress_bar
 
 MASS_MEAN_CARRIERS = 12
 HELD_OUT_CARRIERS = 4
+CHECKED_LAYERS = 5  # Evenly spaced. Each takes a second fit.
 STEPS, LEARNING_RATE, WEIGHT_DECAY = 300, 0.05, 1e-3
 _STD_FLOOR = 1e-6
 
 Residuals = Float[np.ndarray, "layer carrier entity embed"]
 OneLayer = Float[np.ndarray, "carrier entity embed"]
 Vectors = Float[np.ndarray, "layer entity embed"]
+_Fits = tuple[
+    list[np.ndarray], dict[int, np.ndarray]
+]  # On all carriers and, by index, without the last ones.
+
+# Both protocols train the same probes, so a study's second takes those of its first.
+_latest: dict[tuple, _Fits] = {}
 
 
 def entity_residuals(context: Context, entities: Sequence[str], carriers: Sequence[str]) -> Residuals:
@@ -36,21 +45,35 @@ def mass_mean(residuals: Residuals) -> Vectors:
     return _unit(means - means.mean(1, keepdims=True))
 
 
-def trained(residuals: Residuals, protocol: Protocol) -> tuple[Vectors, list[float]]:
-    """The class rows of a logistic probe for each layer, and the accuracy of a second on carriers it never saw."""
-    rows, accuracies = [], []
-    with progress_bar("Training probes", len(residuals), "layer") as bar:
-        for layer in residuals:
-            weights = np.asarray(_fit(_standardised(layer, layer)))
-            rows.append(weights / _scale(layer) if protocol.probes_in_residual_basis else weights)
-            accuracies.append(_held_out_accuracy(layer, protocol))
-            bar.update(1)
-    return _unit(np.stack(rows)), accuracies
+def trained(residuals: Residuals, protocol: Protocol) -> tuple[Vectors, dict[int, float]]:
+    """The class rows of a logistic probe for each layer and, by index, some layers' accuracy on unseen carriers."""
+    key = hashlib.sha256(np.ascontiguousarray(residuals).data).digest(), residuals.shape
+    if key not in _latest:
+        _latest.clear()
+        _latest[key] = _fit_all(residuals)
+    weights, without_last = _latest[key]
+    if protocol.probes_in_residual_basis:
+        weights = [rows / _scale(layer) for rows, layer in zip(weights, residuals, strict=True)]
+    accuracies = {at: _held_out_accuracy(rows, residuals[at], protocol) for at, rows in without_last.items()}
+    return _unit(np.stack(weights)), accuracies
 
 
-def _held_out_accuracy(layer: OneLayer, protocol: Protocol) -> float:
+def _fit_all(residuals: Residuals) -> _Fits:
+    checked = np.unique(np.linspace(0, len(residuals) - 1, CHECKED_LAYERS).round().astype(int)).tolist()
+    features = [*residuals, *(residuals[at, :-HELD_OUT_CARRIERS] for at in checked)]
+    # Kept like trials, since these fits take most of the experiment's time.
+    stage = journal.stage("Training probes", len(features), residuals.shape)
+    with progress_bar("Training probes", len(features), "probe", initial=len(stage.done)) as bar:
+        for index, each in enumerate(features):
+            if index not in stage.done:
+                stage.add({index: np.asarray(_fit(_standardised(each, each)))})
+                bar.update(1)
+    fits = [stage.done[index] for index in range(len(features))]
+    return fits[: len(residuals)], dict(zip(checked, fits[len(residuals) :], strict=True))
+
+
+def _held_out_accuracy(weights: np.ndarray, layer: OneLayer, protocol: Protocol) -> float:
     seen, unseen = layer[:-HELD_OUT_CARRIERS], layer[-HELD_OUT_CARRIERS:]
-    weights = np.asarray(_fit(_standardised(seen, seen)))
     features = _standardised(unseen, seen if protocol.probes_in_residual_basis else unseen)
     return float(np.mean((features @ weights.T).argmax(-1) == np.arange(len(weights))))
 

@@ -48,7 +48,9 @@ def _probe_directions(context: Context, design: Design) -> dict[str, Directions]
         vectors[MASS_MEAN] = entity_probes.mass_mean(residuals)
     if TRAINED in asked:
         vectors[TRAINED], accuracies = entity_probes.trained(residuals, context.protocol)
-        context.details["held_out_accuracy"] = dict(zip(map(str, context.layers), accuracies, strict=True))
+        context.details["held_out_accuracy"] = {
+            str(context.layers[at]): share for at, share in accuracies.items()
+        }
     return {
         kind: dict(zip(design.entities, each.swapaxes(0, 1), strict=True)) for kind, each in vectors.items()
     }
