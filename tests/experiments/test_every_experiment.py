@@ -1,16 +1,14 @@
 """Every experiment, on the hardest model at once: int4 experts, latent attention, a sharded mesh and a chat."""
 
 import pytest
-import tokenizers
 
 import jaxfill
-from jaxfill.experiments import catalogue, claims, sets, sources
+from jaxfill.experiments import catalogue, claims
 from jaxfill.lens.lens import Lens
 from tests.claude_mock import answer
-from tests.packing import write_int4_checkpoint
-from tests.tiny import CONFIGS, random_ids
+from tests.experiments.worded import write_worded_kimi
+from tests.tiny import random_ids
 
-VOCAB = 6144
 SLOW = {"capture", "self_report", "language", "typo", "two_hop"}  # A minute together, nearly all compiling.
 SHORT = {
     "audit": {"families": "typo"},
@@ -23,17 +21,7 @@ SHORT = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Its tokenizer knows the items' words. Otherwise most trials would be skipped for want of a token."""
-    folder = write_int4_checkpoint(
-        tmp_path_factory.mktemp("kimi"), CONFIGS["kimi_k2"] | {"vocab_size": VOCAB}
-    )
-    files = [*sources.BUILTIN_FOLDER.iterdir(), *sets.BUILTIN_FOLDER.iterdir()]
-    texts = [path.read_text(encoding="utf-8").replace('"', " ") for path in sorted(files)]
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    texts += [text[:2000] for text in texts] * 4  # The first items are the ones that run.
-    tokenizer.train_from_iterator(texts, VOCAB, special_tokens=["<s>", "</s>"], show_progress=False)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return jaxfill.load(folder, mesh="expert=2,tensor=2")
+    return jaxfill.load(write_worded_kimi(tmp_path_factory.mktemp("kimi")), mesh="expert=2,tensor=2")
 
 
 @pytest.fixture(scope="module")
