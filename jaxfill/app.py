@@ -4,17 +4,21 @@ A command is a module with a docstring, `define(values)` and `main(values)`. It 
 so that `--help` and mistakes in flags are answered at once.
 """
 
+import contextlib
+import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from absl import flags
 
-from jaxfill import processes, stopping
+from jaxfill import out_of_memory, processes, stopping
 from jaxfill.errors import JaxfillError
+from jaxfill.redaction import redacted
 from jaxfill.text.display import visible
 
 if TYPE_CHECKING:
@@ -46,10 +50,13 @@ def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
         fail(name, f"{str(error).rstrip('.')}. See `{name} --help`.", status=2)
     _log_to_terminal()
     try:
-        with stopping.on_sigterm():
+        with stopping.on_sigterm(), out_of_memory.explained():
             processes.join()
-            command.main(values, *([positional] if usage else []))
+            with _printing_in_writer():
+                command.main(values, *([positional] if usage else []))
     except stopping.Stopped:
+        if not processes.is_writer():
+            sys.exit(stopping.STATUS)
         fail(name, "Stopped by SIGTERM. Run the same command again to go on.", status=stopping.STATUS)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again at exit.
@@ -57,15 +64,11 @@ def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
         fail(name, str(error))
     except KeyboardInterrupt:
         fail(name, "Interrupted.", status=130)
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        fail(name, "Out of memory. Try --stream, --dtype=bfloat16, a larger --mesh or shorter prompts.")
     sys.exit(0)
 
 
 def fail(name: str, message: str, status: int = 1) -> NoReturn:
-    print(f"{name}: {visible(message, keep_newlines=True)}", file=sys.stderr)
+    print(f"{name}: {_printable(message)}", file=sys.stderr)
     sys.exit(status)
 
 
@@ -126,14 +129,30 @@ class _IndexParser(flags.ArgumentParser):
 class _VisibleFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        return prefix + visible(record.getMessage(), keep_newlines=True)
+        return prefix + _printable(record.getMessage())
 
 
 def _log_to_terminal() -> None:
     handler, logger = logging.StreamHandler(), logging.getLogger("jaxfill")
     handler.setFormatter(_VisibleFormatter())
+    handler.addFilter(lambda _: processes.is_writer())
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)
+    sys.excepthook = _print_traceback
+
+
+def _print_traceback(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """Libraries quote URLs and headers in their errors."""
+    sys.stderr.write(redacted("".join(traceback.format_exception(kind, error, trace))))
+
+
+def _printable(message: str) -> str:
+    return visible(redacted(message), keep_newlines=True)
+
+
+def _printing_in_writer() -> contextlib.AbstractContextManager[Any]:
+    """The other processes have the same results. Their errors may be their own, and are still shown."""
+    return contextlib.nullcontext() if processes.is_writer() else contextlib.redirect_stdout(io.StringIO())
 
 
 def _help(usage: str, about: str, values: Flags) -> str:

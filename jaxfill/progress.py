@@ -4,6 +4,8 @@ import sys
 
 from tqdm import tqdm
 
+from jaxfill import processes
+
 
 class _Bar(tqdm):
     def update(self, n: float | None = 1) -> bool | None:
@@ -18,7 +20,7 @@ def progress_bar(label: str, total: int, unit: str, *, initial: int = 0, show: b
         total=total,
         unit=unit,
         initial=initial,
-        disable=not show,
+        disable=not (show and processes.is_writer()),
         delay=3,
         mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
         maxinterval=60,

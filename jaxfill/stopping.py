@@ -49,10 +49,11 @@ def on_sigterm() -> Iterator[None]:
 
     def signal_again(lost: Any) -> None:
         """Python drops what is raised in a finaliser or a callback of the collector, and JAX has one."""
-        if lost.exc_type is not Stopped:
-            return report_unraisable(lost)
-        threading.Timer(_RETRY_SECONDS, signal.raise_signal, [signal.SIGTERM]).start()
-        _state.raised = False
+        if lost.exc_type is Stopped:
+            threading.Timer(_RETRY_SECONDS, signal.raise_signal, [signal.SIGTERM]).start()
+            _state.raised = False
+        else:
+            report_unraisable(lost)
 
     previous, sys.unraisablehook = signal.signal(signal.SIGTERM, _note), signal_again
     try:

@@ -3,12 +3,11 @@
 It takes a few minutes on a laptop, and running it again reuses the lens.
 """
 
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
-from jaxfill import app
+from jaxfill import app, files, processes
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Most of a Jacobian's variance is shared by a prompt's positions, so many short prompts beat a few long ones.
@@ -35,14 +34,13 @@ def main(values: app.Flags) -> None:
     from jaxfill.cli.fit import show_lens
     from jaxfill.experiments.results import renderables
     from jaxfill.experiments.running import run
-    from jaxfill.files import write_json
     from jaxfill.lens.fit import fit
     from jaxfill.lens.reading import read
     from jaxfill.lens.reading_text import reading_tables
     from jaxfill.report.page import READINGS, report_folders
     from jaxfill.text.terminal import console, plain, show
 
-    out = Path(values.out).expanduser()
+    out = files.path(values.out)
     lens_path = out / "quick-lens.safetensors"
     show(plain(f"1. Fitting a quick lens on {values.model}: {_PROMPTS} prompts of {_TOKENS} tokens", "bold"))
     model = app.load_model(values)
@@ -58,5 +56,5 @@ def main(values: app.Flags) -> None:
         show("", plain(f"{step}. Running {name}", "bold"))
         result = run(name, model, lens, out=out, overwrite=values.overwrite, **choices)
         show(*renderables(result.experiment, result.summary))
-    write_json(out / READINGS, [reading.to_json(), logit.to_json()])
+    processes.by_writer(lambda: files.write_json(out / READINGS, [reading.to_json(), logit.to_json()]))
     show("", f"Wrote {report_folders([out])}. For numbers to publish, fit a full lens with `jaxfill fit`.")

@@ -3,11 +3,9 @@
 DIR is one run's folder, the --out of `jaxfill run`, or that of `jaxfill study`.
 """
 
-from pathlib import Path
-
 from absl import flags
 
-from jaxfill import app
+from jaxfill import app, files
 from jaxfill.experiments.protocol import PROTOCOLS
 from jaxfill.experiments.regrading import regrade
 from jaxfill.experiments.results import renderables
@@ -29,7 +27,5 @@ def main(values: app.Flags, folders: list[str]) -> None:
     for folder in folders:
         for path, result in regrade(folder, **app.options(values, "grading", "judge")).items():
             show(*renderables(result.experiment, result.summary), f"Wrote {path}.", "")
-        if (
-            Path(folder).expanduser() / REPORT
-        ).exists():  # It may cover other folders too, so it is not rebuilt.
+        if (files.path(folder) / REPORT).exists():  # It may cover other folders too, so it is not rebuilt.
             show(f"The report in {folder} still has the old grades. Run `jaxfill report` again.")

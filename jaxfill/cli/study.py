@@ -1,24 +1,29 @@
 """Fits or reuses each model's lens, runs every experiment on it, and builds the report.
 
-It writes DIR/MODEL/lens.safetensors, DIR/MODEL/EXPERIMENT and DIR/report.html. Run it again to resume.
+It writes DIR/MODEL/lens.safetensors, DIR/MODEL/EXPERIMENT and DIR/report.html. A second protocol's runs go in
+DIR/MODEL/PROTOCOL/EXPERIMENT. Run it again to resume.
 """
 
+import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from jaxfill import app
+from jaxfill import app, files, out_of_memory, processes
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments import catalogue, runs
+from jaxfill.experiments import attempts, catalogue, runs
 from jaxfill.experiments.experiment import Experiment, Json
 from jaxfill.experiments.plan import Plan, make_plan
+from jaxfill.experiments.protocol import as_protocol
 from jaxfill.experiments.results import renderables
 from jaxfill.experiments.run_flags import define_choices, define_judge
 from jaxfill.experiments.running import carry_out
+from jaxfill.experiments.study_job import StudyJob
+from jaxfill.redaction import redacted
 from jaxfill.text.terminal import plain, show
 
 if TYPE_CHECKING:
@@ -28,6 +33,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 LENS = "lens.safetensors"
+_PLACEMENT = ("mesh", "stream")  # These may change between a study's attempts.
 
 
 def define(values: app.Flags) -> None:
@@ -42,84 +48,133 @@ def define(values: app.Flags) -> None:
     flags.DEFINE_bool("refit", False, "Replace any lens that an earlier study fitted there.", values)
     flags.DEFINE_list("experiments", None, f"By default, all: {','.join(catalogue.names())}.", values)
     flags.DEFINE_multi_string("option", [], "An experiment's own flag, such as audit.families=typo.", values)
-    define_choices(values)
+    define_choices(values, protocols=True)
     define_judge(values)
 
 
 def main(values: app.Flags) -> None:
     # Whatever can be refused without a model is, since the study takes hours.
-    out, models = Path(values.out).expanduser(), [name.strip() for name in values.model.split(",")]
+    out, models = files.path(values.out), [name.strip() for name in values.model.split(",")]
     folders, lenses = _folders(out, models), _lenses(values.lens, len(models))
-    experiments = list(map(catalogue.find, dict.fromkeys(values.experiments or catalogue.names())))
-    options = _options(values.option, [experiment.name for experiment in experiments])
-    plans = [[_plan(each, options[each.name], folder, values) for each in experiments] for folder in folders]
-    if values.refit and not values.overwrite and any(any(each.glob(f"*/{runs.SUMMARY}")) for each in folders):
-        raise JaxfillError(
-            "--refit would replace the lens behind finished runs. Add --overwrite, or use another --out."
-        )
-    failures = []
-    for name, lens, folder, of_model in zip(models, lenses, folders, plans, strict=True):
-        try:
-            failures += _study(name, lens, folder, of_model, values)
-        except JaxfillError as error:
-            logger.warning("Leaving out %s: %s", name, error)
-            failures.append(f"{name}: {error}")
-    if finished := [folder for folder in folders if any(folder.glob(f"*/{runs.SUMMARY}"))]:
-        from jaxfill.report.page import REPORT, report_folders
-
-        show(f"Wrote {report_folders(finished, out / REPORT)}.")
-    if failures:
-        raise JaxfillError("\n".join(["The study is incomplete.", *failures]))
+    plans = [list(_plans(folder, values)) for folder in folders]
+    with attempts.holding(out, "study"):
+        chosen = {name: value for name, value in values.flag_values_dict().items() if name not in _PLACEMENT}
+        job = StudyJob.find(out, chosen)
+        to_refit = [folder for folder in folders if values.refit and folder.name not in job.refitted]
+        if not values.overwrite and _with_runs(to_refit):
+            raise JaxfillError(
+                "--refit would replace the lens behind finished runs. Add --overwrite, or use another --out."
+            )
+        if values.overwrite or values.refit:
+            job.save()
+        failures = []
+        for name, lens, folder, of_model in zip(models, lenses, folders, plans, strict=True):
+            failures += _study(name, lens, folder, of_model, job, values)
+        failures += _report(_with_runs(folders), out)
+        if failures:
+            raise JaxfillError("\n".join(["The study is incomplete.", *failures]))
+        job.end()
 
 
 def _study(
-    name: str, source: str | None, folder: Path, plans: Sequence[Plan], values: app.Flags
+    name: str, source: str | None, folder: Path, plans: Sequence[Plan], job: StudyJob, values: app.Flags
 ) -> list[str]:
     """Returns what failed. An experiment that a model cannot take must not cost the hours of those after it."""
-    from jaxfill.checkpoints.loading import load
-    from jaxfill.lens.lens_files import load_lens
-
-    show(plain(name, "bold"))
-    lens = None if source is None else load_lens(source, name)
-    model = load(name, **app.options(values, "dtype", "mesh", "stream"))
-    if lens:
-        lens = lens.bound_to(model)
-    elif any(plan.experiment.lens != "unused" for plan in plans):
-        lens = _fitted(model, folder / LENS, values)
+    show(plain(redacted(name), "bold"))
+    try:
+        with out_of_memory.explained():
+            fits = any(plan.experiment.lens != "unused" for plan in plans)
+            model, lens = _model_and_lens(name, source, folder if fits else None, job, values)
+    except JaxfillError as error:
+        if (
+            processes.count() > 1
+        ):  # The fault may be one host's alone, and then the rest cannot go on with it.
+            raise
+        logger.warning("Leaving out %s: %s", name, error)
+        return [f"{name}: {error}"]
     failures = []
     for plan in plans:
+        title = plan.experiment.name + f" ({plan.protocol.name})" * (len(values.protocol) > 1)
         try:
-            show("", *renderables(plan.experiment, carry_out(plan, model, lens).summary), "")
-        except JaxfillError as error:
-            logger.warning("Leaving out %s: %s", plan.experiment.name, error)
-            failures.append(f"{plan.experiment.name} on {name}: {error}")
+            result = carry_out(dataclasses.replace(plan, job=job.name), model, lens)
+        except (JaxfillError, OSError) as error:
+            if isinstance(error, out_of_memory.OutOfMemory) and processes.count() > 1:
+                raise
+            logger.warning("Leaving out %s: %s", title, error)
+            failures.append(f"{title} on {name}: {error}")
+        else:
+            show("", *renderables(plan.experiment, result.summary), "")
     return failures
 
 
-def _fitted(model: "Model", path: Path, values: app.Flags) -> "Lens":
+def _model_and_lens(
+    name: str, source: str | None, fit_in: Path | None, job: StudyJob, values: app.Flags
+) -> tuple["Model", "Lens | None"]:
+    from jaxfill.checkpoints.loading import load
     from jaxfill.lens.fit import fit
+    from jaxfill.lens.lens_files import load_lens
     from jaxfill.text.corpus import passages
 
-    texts = passages(values.corpus)
+    lens = None if source is None else load_lens(source, name)
+    model = load(name, **app.options(values, "dtype", "mesh", "stream"))
+    if lens or fit_in is None:
+        return model, lens and lens.bound_to(model)
+    refit, texts = values.refit and fit_in.name not in job.refitted, passages(values.corpus)
     sizes = app.options(values, "prompts", "max_tokens")
-    return fit(model, texts, **sizes, corpus_name=values.corpus, out=path, overwrite=values.refit)
+    with out_of_memory.explained("The prompts fitted so far"):
+        lens = fit(model, texts, **sizes, corpus_name=values.corpus, out=fit_in / LENS, overwrite=refit)
+    if refit:
+        job.refitted.append(fit_in.name)
+        job.save()
+    return model, lens
 
 
-def _plan(experiment: Experiment, own: Json, folder: Path, values: app.Flags) -> Plan:
+def _report(folders: Sequence[Path], out: Path) -> list[str]:
+    """Returns its failure, which must not hide those before it."""
+    if not folders:
+        return []
+    from jaxfill.report.page import REPORT, report_folders
+
+    try:
+        page = report_folders(folders, out / REPORT)
+    except JaxfillError as error:
+        return [f"the report: {error}"]
+    show(f"Wrote {page}.")
+    return []
+
+
+def _with_runs(folders: Sequence[Path]) -> list[Path]:
+    found = processes.by_writer(lambda: [bool(runs.runs_in(folder)[0]) for folder in folders])
+    return [folder for folder, has_runs in zip(folders, found, strict=True) if has_runs]
+
+
+def _plans(folder: Path, values: app.Flags) -> Iterator[Plan]:
+    """One model's. The first protocol's runs go where they would if it were alone, so another can be added later."""
+    experiments = list(map(catalogue.find, dict.fromkeys(values.experiments or catalogue.names())))
+    options = _options(values.option, [experiment.name for experiment in experiments])
+    protocols = [as_protocol(name.lower()).name for name in values.protocol or [""]]
+    for number, protocol in enumerate(dict.fromkeys(protocols)):
+        for each in experiments:
+            out = folder / protocol if number else folder
+            plan = make_plan(each, out=out, protocol=protocol, **_choices(each, values), **options[each.name])
+            sibling = runs.run_folder(folder, each.name) if number else None
+            yield dataclasses.replace(plan, flags=values.flag_values_dict(), sibling=sibling)
+
+
+def _choices(experiment: Experiment, values: app.Flags) -> Json:
     """Each experiment gets those of the study's flags that it has a use for."""
-    choices = app.options(values, "sets", "protocol", "seed", "items", "overwrite")
+    choices = app.options(values, "sets", "seed", "items", "overwrite")
     if values.sets not in ("builtin", "official"):
-        inner = Path(values.sets).expanduser() / experiment.name
+        inner = files.path(values.sets) / experiment.name
         choices["sets"] = inner if inner.is_dir() else values.sets
     usable = {"seeds": experiment.seeded, "chat": not experiment.load_ends, "judge": experiment.questions}
-    choices |= app.options(values, *filter(usable.get, usable))
-    return make_plan(experiment, out=folder, **choices, **own)
+    return choices | app.options(values, *filter(usable.get, usable))
 
 
 def _folders(out: Path, models: Sequence[str]) -> list[Path]:
     if not all(models):
         raise JaxfillError("--model has an empty name.")
-    names = [re.sub(r"[^\w.@+-]", "_", Path(model).expanduser().resolve().name) for model in models]
+    names = [re.sub(r"[^\w.@+-]", "_", Path(redacted(model)).expanduser().resolve().name) for model in models]
     if len({name.casefold() for name in names}) < len(names):
         raise JaxfillError(
             f"Two models would share a folder, among {', '.join(names)}. Study them separately."
@@ -130,7 +185,7 @@ def _folders(out: Path, models: Sequence[str]) -> list[Path]:
 def _lenses(given: Sequence[str] | None, models: int) -> Sequence[str | None]:
     if not given:
         return [None] * models
-    if len(given) == 1 and not Path(given[0]).expanduser().is_file():
+    if len(given) == 1 and not files.path(given[0]).is_file():
         return list(given) * models
     if len(given) != models:
         raise JaxfillError(f"--lens needs one lens for each of the {models} models, but has {len(given)}.")

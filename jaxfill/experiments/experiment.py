@@ -95,7 +95,10 @@ class Context:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     # For `measure` to fill with what belongs to no trial, such as an axis's norms. It is `summary["details"]`.
     details: Json = dataclasses.field(default_factory=dict)
-    folder: Path | None = None  # The run's, if it is stored, for what `measure` keeps beside the records.
+    # If the run is stored: for files that `measure` keeps. A resumed run finds them there, and a finished one has
+    # them beside its records. Of a job's processes, only the writer may see it.
+    folder: Path | None = None
+    sibling: Path | None = None  # In a study, this experiment's folder under an earlier protocol.
 
     @property
     def seed(self) -> int:
@@ -123,8 +126,8 @@ class Experiment:
     # One record a trial, in plain JSON types: texts, ranks and margins, and all that grading needs.
     # By convention `item` names the independent unit and `arm` the condition.
     measure: Callable[[Context, Any], Iterable[Json]]
-    # From graded records, the protocol and the first seed. It lists its verdicts under "claims". The keys
-    # settings, sets, lens, layers, details, versions, experiment, grading and judge are taken.
+    # From graded records, the protocol and the first seed. It lists its verdicts under "claims". The keys settings,
+    # sets, lens, layers, details, versions, hardware, experiment, grading, judge, contents and sha256 are taken.
     summarise: Callable[[Sequence[Json], Protocol, int], Json]
     tables: Callable[[Json], Iterable[Table]]  # From the summary. Verdicts are shown without being asked for.
     notes: Callable[[Json], Iterable[str]] = lambda summary: ()

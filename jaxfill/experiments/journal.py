@@ -86,7 +86,8 @@ class _Journal:
         self._stage = ""  # A digest of this stage and all before it.
         self._waiting: list[str] = []
         self._next_save = 0.0
-        self._unread: list[Path] = sorted(folder.glob("*.json")) if processes.is_writer() else []
+        self._unread: list[Path] = []
+        processes.by_writer(self._list_files)
 
     def begin(self, label: str, count: int, identity: Any) -> dict[int, Any]:
         def read() -> list[Any]:
@@ -121,10 +122,14 @@ class _Journal:
         with stopping.deferred():
             # An earlier attempt's later stages may rest on results that have now been measured anew.
             while self._unread:
-                self._unread.pop().unlink(missing_ok=True)
+                files.remove(self._unread.pop())
             files.write_text(self.folder / f"{self._stage}-{_checksum(text.encode())}.json", text)
             self._waiting = []
         self._next_save = start + (time.monotonic() - start) / _SAVING_SHARE
+
+    def _list_files(self) -> None:
+        if self.folder.exists():
+            self._unread = sorted(self.folder.iterdir())
 
     def _own_files(self) -> list[Path]:
         own = [path for path in self._unread if path.name.startswith(self._stage)]

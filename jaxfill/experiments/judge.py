@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jaxfill import files
+from jaxfill import files, processes
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments.experiment import Json, Question
 from jaxfill.progress import progress_bar
@@ -40,27 +40,37 @@ _SCHEMA = {
 
 
 class Judge:
-    """The SDK finds the key in the environment. It is never logged or stored."""
+    """The SDK finds the key in the environment. It is never logged or stored.
+
+    Of a job's processes only the writer needs the key and asks. The others are given its answers.
+    """
 
     def __init__(self, model: str) -> None:
-        import anthropic
-
         if not model.strip():
             raise JaxfillError("--judge needs the name of a Claude model.")
+        self.model = model
+        self._cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxfill" / "judge"
+        self._lock, self._failures = threading.Lock(), 0
+        processes.by_writer(self._connect)
+
+    def _connect(self) -> None:
+        import anthropic
+
         try:
             self._client = anthropic.Anthropic(max_retries=RETRIES, timeout=_TIMEOUT_SECONDS)
         except anthropic.AnthropicError as error:
             raise JaxfillError(f"{_NEEDS_KEY} {error}") from error
         if not (self._client.api_key or self._client.auth_token or self._client.credentials):
             raise JaxfillError(_NEEDS_KEY)
-        self.model = model
-        self._cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxfill" / "judge"
-        self._lock, self._failures = threading.Lock(), 0
 
     def answers(self, questions: Iterable[Question]) -> dict[Question, bool | None]:
         """None means ungraded. Only answers are cached, so asking again retries just the failures."""
         # Equal questions are asked once, in an order that says nothing of where they came from.
-        distinct, outcomes, self._failures = sorted(set(questions), key=self._path), {}, 0
+        distinct = sorted(set(questions), key=lambda question: self._path(question).name)
+        return dict(zip(distinct, processes.by_writer(lambda: self._asked(distinct)), strict=True))
+
+    def _asked(self, distinct: list[Question]) -> list[bool | None]:
+        outcomes, self._failures = {}, 0
         pool = ThreadPoolExecutor(CONCURRENCY)
         try:
             with progress_bar("Judging", len(distinct), "question") as bar:
@@ -72,7 +82,7 @@ class Judge:
         if reasons := collections.Counter(each for each in outcomes.values() if isinstance(each, str)):
             listed = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common())
             logger.warning("%d of %d questions are ungraded: %s.", reasons.total(), len(distinct), listed)
-        return {question: each if isinstance(each, bool) else None for question, each in outcomes.items()}
+        return [each if isinstance(each, bool) else None for each in outcomes.values()]
 
     def _answer(self, question: Question) -> bool | str:
         """The answer, or the reason that there is none."""

@@ -1,10 +1,13 @@
 """The audit of three lenses at once, with each pair compared item by item."""
 
+import contextlib
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxfill import files, processes
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import audit, cells, claims, statistics
 from jaxfill.experiments.experiment import Context, Experiment, Json, Option, Table
@@ -14,6 +17,8 @@ from jaxfill.experiments.sources import Source
 
 if TYPE_CHECKING:
     from jaxfill.lens.lens import Lens
+
+logger = logging.getLogger(__name__)
 
 TUNED_FILE = "tuned.safetensors"
 PAIRS = (("jacobian", "logit"), ("jacobian", "tuned"), ("tuned", "logit"))
@@ -31,29 +36,24 @@ def _load(source: Source, options: Mapping[str, Any]) -> tuple[Sets, "Lens | Non
         return sets, None
     from jaxfill.lens.lens_files import load_lens
 
-    tuned = load_lens(Path(path), None)
+    tuned = load_lens(files.path(path), None)
     if tuned.kind != "tuned":
         raise JaxfillError(f"--tuned_lens {path} is not a tuned lens. Train one with `jaxfill tune`.")
-    with Path(path).expanduser().open("rb") as file:  # Another lens under the same name makes another run.
+    with files.path(path).open("rb") as file:  # Another lens under the same name makes another run.
         source.include(hashlib.file_digest(file, "sha256").hexdigest())
     return sets, tuned
 
 
 def _measure(context: Context, loaded: tuple[Sets, "Lens | None"]) -> list[Json]:
-    import jax
-
     from jaxfill.experiments.audit.measuring import measure
-    from jaxfill.lens.tuned import tune
 
     (sets, given), model, layers = loaded, context.model, list(context.layers)
     if context.lens is None or context.lens.kind != "jacobian":
         raise JaxfillError("--lens must be a Jacobian lens here. Pass a tuned one as --tuned_lens.")
-    tuned = given.bound_to(model) if given else tune(model, layers=layers, seed=context.seed)
+    tuned = given.bound_to(model) if given else _tuned(context)
     if missing := sorted(set(layers) - set(tuned.layers)):
         raise JaxfillError(f"The tuned lens lacks layers {missing}. Choose --layers among {tuned.layers}.")
     records = measure(context, sets, {"jacobian": context.lens, "logit": None, "tuned": tuned})
-    if context.folder and not given and not jax.process_index():
-        tuned.save(context.folder / TUNED_FILE)
     tuning = tuned.provenance.tuning
     assert tuning is not None
     context.details["tuned_lens"] = {
@@ -64,6 +64,42 @@ def _measure(context: Context, loaded: tuple[Sets, "Lens | None"]) -> list[Json]
         ],
     }
     return records
+
+
+def _tuned(context: Context) -> "Lens":
+    """Training takes minutes, so the lens of an earlier attempt or of the study's other protocol is used again."""
+    from jaxfill.lens.tuned import tune
+
+    tuned = _kept_lens(context, context.folder) or _kept_lens(context, context.sibling)
+    if tuned is None:
+        tuned = tune(context.model, layers=list(context.layers), seed=context.seed)
+    if folder := context.folder:
+        processes.by_writer(lambda: tuned.save(folder / TUNED_FILE))
+    return tuned
+
+
+def _kept_lens(context: Context, folder: Path | None) -> "Lens | None":
+    """The one in `folder`, if it is what this run would train and every process can read it."""
+    from jaxfill.lens.lens_files import read_lens_file
+
+    if folder is None:
+        return None
+    model, path, lens = context.model, folder / TUNED_FILE, None
+    with contextlib.suppress(JaxfillError, OSError):  # It is missing, damaged or another model's.
+        lens = read_lens_file(path).bound_to(model)
+    suits = lens is not None and _is_trained_as_here(lens, context)
+    if not all(processes.from_each(suits)):
+        return None
+    logger.info("Using the tuned lens in %s.", path)
+    return lens
+
+
+def _is_trained_as_here(lens: "Lens", context: Context) -> bool:
+    made, model = lens.provenance, context.model
+    if not (made.tuning and made.estimator):
+        return False
+    theirs = (lens.layers, made.tuning.seed, made.estimator.dtype, made.estimator.quantized)
+    return theirs == (list(context.layers), context.seed, model.dtype.name, model.origin.quantized)
 
 
 def contrast(records: Sequence[Json], first: str, second: str, protocol: Protocol, seed: int = 0) -> Json:

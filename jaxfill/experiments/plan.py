@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments import runs
+from jaxfill.experiments import attempts, runs
 from jaxfill.experiments.experiment import Experiment, Json, Option
 from jaxfill.experiments.judge import Judge
 from jaxfill.experiments.protocol import Protocol, as_protocol
 from jaxfill.experiments.sources import Source
 from jaxfill.files import PathLike
+from jaxfill.redaction import redacted
 
 MAX_SEEDS = 1000
 _KINDS = {bool: "true or false", int: "whole numbers", float: "finite numbers", str: "text"}
@@ -30,6 +31,9 @@ class Plan:
     folder: Path | None
     overwrite: bool
     judge: Judge | None
+    flags: Json | None = None  # The command's, to be recorded.
+    job: str | None = None  # Shared by the runs of a study, and by its restarts.
+    sibling: Path | None = None  # This experiment's folder under another protocol of the same study.
 
 
 def make_plan(
@@ -68,12 +72,12 @@ def make_plan(
         "seeds": seeds,
         "items": items,
         "chat": bool(chat),
-        **options,
+        **redacted(options),
         "sets_digest": source.digest,
     }
     folder = None if out is None else runs.run_folder(out, experiment.name)
     if folder:
-        runs.check_folder(folder, settings, overwrite)
+        attempts.check_folder(folder, experiment.name, settings, overwrite)
     asker = None if judge is None else Judge(judge)
     return Plan(experiment, data, source.sets, protocol, options, layers, settings, folder, overwrite, asker)
 

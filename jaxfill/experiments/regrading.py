@@ -6,40 +6,55 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxfill import files, processes
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments import catalogue, judge_agreement, runs
+from jaxfill.experiments import attempts, catalogue, judge_agreement, runs
 from jaxfill.experiments.experiment import Experiment, Json
 from jaxfill.experiments.judge import Judge
 from jaxfill.experiments.protocol import Protocol, as_protocol
 from jaxfill.experiments.results import Result
-from jaxfill.files import PathLike
 
 # The switches that can change after measuring.
 GRADING_SWITCHES = ("word_boundaries", "interval", "answered_only")
 # The parts of a summary that do not come from `summarise`.
 _HEADER = ("format_version", "experiment", "settings", "sets", "lens", "versions", "layers", "details")
-_OPTIONAL_HEADER = ("grading", "judge")
+_OPTIONAL_HEADER = ("hardware", "grading", "judge")
 
 
-def regrade(folder: PathLike, *, grading: str | None = None, judge: str | None = None) -> dict[Path, Result]:
+def regrade(
+    folder: files.PathLike, *, grading: str | None = None, judge: str | None = None
+) -> dict[Path, Result]:
     """Grades and summarises again, in place, every finished run in `folder`.
 
     `grading` names a protocol whose grading rules and intervals to take. `judge` names a Claude model.
     """
     rules = None if grading is None else as_protocol(grading)
-    folders, asker, results = runs.finished_runs(folder), None if judge is None else Judge(judge), {}
+    folders = list(map(files.path, processes.by_writer(lambda: _sound_runs(folder))))
+    asker = None if judge is None else Judge(judge)
+    return {each: _regraded(each, rules, asker) for each in folders}
+
+
+def _sound_runs(folder: files.PathLike) -> list[str]:
+    """All are checked before any is changed, so that a damaged one leaves no study half regraded."""
+    folders = runs.finished_runs(folder)
     for each in folders:
-        run = runs.read_run(each)
+        runs.read_run(each)
+    return list(map(str, folders))
+
+
+def _regraded(folder: Path, rules: Protocol | None, judge: Judge | None) -> Result:
+    with attempts.holding(folder):
+        run = runs.Run(**processes.by_writer(lambda: vars(runs.read_run(folder))))
         try:
             header = run.summary if rules is None else _with_rules(run.summary, rules)
             result = assess(catalogue.find(header["experiment"]), header, run.records)
         except (KeyError, TypeError) as error:
             raise JaxfillError(
-                f"The run in {each} is incomplete, or from another version: {error}."
+                f"The run in {folder} is incomplete, or from another version: {error}."
             ) from error
-        results[each] = judged(result, asker)
-        runs.write_run(each, results[each], overwrite=True)
-    return results
+        result = judged(result, judge)
+        processes.by_writer(lambda: runs.write_run(folder, result))
+    return result
 
 
 def assess(experiment: Experiment, header: Json, records: Sequence[Json]) -> Result:
@@ -48,7 +63,7 @@ def assess(experiment: Experiment, header: Json, records: Sequence[Json]) -> Res
     protocol, seed = Protocol(settings["protocol"], **settings["switches"]), settings["seed"]
     graded = [record | experiment.grade(record, protocol) for record in records]
     results = experiment.summarise(graded, protocol, seed)
-    if taken := results.keys() & {*_HEADER, *_OPTIONAL_HEADER}:
+    if taken := results.keys() & {*_HEADER, *_OPTIONAL_HEADER, *runs.CHECKSUM_KEYS}:
         raise ValueError(f"The summary of {experiment.name} uses the reserved keys {sorted(taken)}.")
     summary = {key: header[key] for key in (*_HEADER, *(key for key in _OPTIONAL_HEADER if key in header))}
     if "judge" in summary:

@@ -1,5 +1,6 @@
 """An experiment as a command: the flags that all take, and its own."""
 
+import dataclasses
 import functools
 from types import ModuleType
 
@@ -25,11 +26,18 @@ def command(experiment: Experiment) -> ModuleType:
     return module
 
 
-def define_choices(values: app.Flags, *, seeds: bool = True, chat: bool = True) -> None:
+def define_choices(
+    values: app.Flags, *, seeds: bool = True, chat: bool = True, protocols: bool = False
+) -> None:
     about = "builtin, official (the article's own items, downloaded), or a folder of your own sets."
     flags.DEFINE_string("sets", "builtin", about, values)
     about = "published follows the article, and controlled mends its weaknesses."
-    flags.DEFINE_enum("protocol", CONTROLLED.name, list(PROTOCOLS), about, values)
+    if protocols:
+        flags.DEFINE_list(
+            "protocol", CONTROLLED.name, f"{about} Give both, with a comma, to run both.", values
+        )
+    else:
+        flags.DEFINE_enum("protocol", CONTROLLED.name, list(PROTOCOLS), about, values)
     flags.DEFINE_integer("seed", 0, "For controls, permutations and resampling.", 0, None, values)
     if seeds:
         flags.DEFINE_integer("seeds", 1, "Pool this many seeds, from --seed up.", 1, MAX_SEEDS, values)
@@ -84,6 +92,7 @@ def _main(experiment: Experiment, values: app.Flags) -> None:
     # Whatever can be refused without the model is, since a large one takes minutes to load.
     names = [name for name in CHOICES if name in values] + [option.name for option in experiment.options]
     plan = make_plan(experiment, **app.options(values, *names))
+    plan = dataclasses.replace(plan, flags=values.flag_values_dict())
     lens = values.lens if "lens" in values else None
     running.check_lens(experiment, lens)
     if lens is not None:

@@ -1,12 +1,13 @@
 """Running an experiment: measure, grade, summarise and store."""
 
-import logging
+import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from jaxfill import out_of_memory, processes
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments import catalogue, runs
-from jaxfill.experiments.experiment import Context, Experiment
+from jaxfill.experiments import attempts, catalogue, identity, journal, runs
+from jaxfill.experiments.experiment import Context, Experiment, Json
 from jaxfill.experiments.plan import Plan, make_plan
 from jaxfill.experiments.regrading import as_stored, assess, judged
 from jaxfill.experiments.results import Result
@@ -14,14 +15,12 @@ from jaxfill.experiments.results import Result
 if TYPE_CHECKING:
     from jaxfill.lens.lens import Lens
 
-logger = logging.getLogger(__name__)
-
 
 def run(experiment: str | Experiment, model: Any, lens: "Lens | None" = None, **choices: Any) -> Result:
     """Runs an experiment on a loaded model, as `jaxfill run` does.
 
     The keyword arguments are that command's flags: `sets`, `protocol`, `seed`, `seeds`, `items`, `layers`, `chat`,
-    `judge`, `out`, `overwrite`, and the experiment's own. With `out` it writes `out/NAME`, or reuses that run.
+    `judge`, `out`, `overwrite`, and the experiment's own. With `out` it writes, resumes or reuses `out/NAME`.
     """
     experiment = catalogue.find(experiment) if isinstance(experiment, str) else experiment
     return carry_out(make_plan(experiment, **choices), model, lens)
@@ -29,41 +28,53 @@ def run(experiment: str | Experiment, model: Any, lens: "Lens | None" = None, **
 
 def carry_out(plan: Plan, model: Any, lens: "Lens | None") -> Result:
     """The measurements are stored before the judge is asked, so that its failure loses nothing."""
-    result = _measured(plan, model, lens)
-    if plan.judge and runs.is_writer():
-        result = judged(result, plan.judge)
-        if plan.folder:
-            runs.write_run(plan.folder, result, plan.overwrite)
+    experiment, folder = plan.experiment, plan.folder
+    model, lens = _prepared(experiment, model, lens)
+    layers = _layers(plan, model, lens)
+    header = identity.describe(experiment.name, model, lens, plan.sets, plan.settings | {"layers": layers})
+    with _attempt(plan, header) as stored:
+        if stored:
+            result = Result(stored.summary, stored.records, experiment)
+        else:
+            result = _measured(plan, model, lens, header | {"layers": layers})
+            if folder:
+                attempts.store(folder, result)
+        if plan.judge:
+            result = judged(result, plan.judge)
+            if folder:
+                processes.by_writer(lambda: runs.write_run(folder, result))
     return result
 
 
-def _measured(plan: Plan, model: Any, lens: "Lens | None") -> Result:
-    experiment, settings = plan.experiment, plan.settings
+def _prepared(experiment: Experiment, model: Any, lens: "Lens | None") -> tuple[Any, "Lens | None"]:
     check_lens(experiment, lens)
     lens = None if experiment.lens == "unused" else lens
     if experiment.load_ends:
-        model, lens = experiment.load_ends(model, lens)
-    elif isinstance(model, str | os.PathLike):
+        return experiment.load_ends(model, lens)
+    if isinstance(model, str | os.PathLike):
         raise JaxfillError(f"{experiment.name} needs a loaded model. Pass jaxfill.load({str(model)!r}).")
-    else:
-        lens = lens and lens.bound_to(model)
-    layers = _layers(plan, model, lens)
-    header = runs.describe(experiment.name, model, lens, plan.sets, settings | {"layers": layers})
-    if plan.folder:
-        runs.check_folder(plan.folder, header["settings"], plan.overwrite)
-        if not plan.overwrite and (plan.folder / runs.SUMMARY).exists():
-            logger.info("%s holds this run already. Pass --overwrite to measure it again.", plan.folder)
-            stored = runs.read_run(plan.folder)
-            return Result(stored.summary, stored.records, experiment)
-    seeds = range(settings["seed"], settings["seed"] + settings["seeds"])
-    context = Context(
-        model, lens, plan.protocol, list(seeds), layers, settings["chat"], plan.options, folder=plan.folder
+    return model, lens and lens.bound_to(model)
+
+
+def _attempt(plan: Plan, header: Json) -> contextlib.AbstractContextManager[runs.Run | None]:
+    if plan.folder is None:
+        return contextlib.nullcontext()
+    code = identity.code_digest(plan.experiment)
+    return attempts.attempt(
+        plan.folder, header, code=code, flags=plan.flags, overwrite=plan.overwrite, job=plan.job
     )
-    records = [record | {"seed": record.get("seed")} for record in experiment.measure(context, plan.data)]
-    result = assess(experiment, header | {"layers": layers, "details": context.details}, as_stored(records))
-    if plan.folder:
-        runs.write_run(plan.folder, result, plan.overwrite)
-    return result
+
+
+def _measured(plan: Plan, model: Any, lens: "Lens | None", header: Json) -> Result:
+    experiment, settings = plan.experiment, plan.settings
+    seeds = list(range(settings["seed"], settings["seed"] + settings["seeds"]))
+    staging = plan.folder and plan.folder / runs.MEASURING
+    choices = (plan.protocol, seeds, header["layers"], settings["chat"], plan.options)
+    context = Context(model, lens, *choices, folder=staging, sibling=plan.sibling)
+    kept = "The trials so far" if staging else None
+    with out_of_memory.explained(kept), journal.kept_in(staging and staging / attempts.JOURNAL):
+        records = [record | {"seed": record.get("seed")} for record in experiment.measure(context, plan.data)]
+    return assess(experiment, header | {"details": context.details}, as_stored(records))
 
 
 def check_lens(experiment: Experiment, lens: object) -> None:

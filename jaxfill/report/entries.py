@@ -21,7 +21,8 @@ class Entry:
 def gather(folders: Sequence[Path]) -> list[Entry]:
     """In the study's order of experiments, and then as given. A run that is named twice counts once."""
     found = {path.resolve(): path for folder in folders for path in runs.finished_runs(folder)}
-    summaries = {path: runs.read_summary(path) for path in found.values()}
+    # Records are checked now, so that a damaged run is refused before any figure is replaced.
+    summaries = {path: runs.read_run(path).summary for path in found.values()}
     short = {model: Path(model).name for model in (each["settings"]["model"] for each in summaries.values())}
     sharing = collections.Counter(short.values())
     seen: collections.Counter[tuple[str, str]] = collections.Counter()

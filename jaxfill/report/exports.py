@@ -49,8 +49,7 @@ class Exports:
         return stem
 
     def _write(self, name: str, contents: bytes) -> str:
-        with files.replacing(self.folder / name) as scratch:
-            scratch.write_bytes(contents)
+        files.write_bytes(self.folder / name, contents)
         return urllib.parse.quote(f"{self.folder.name}/{name}")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from jaxfill import files
+from jaxfill import files, processes
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import audit, claims, results, runs
 from jaxfill.experiments.experiment import Experiment, Json
@@ -21,12 +21,19 @@ READINGS = "readings.json"  # The demo leaves one beside its runs: a list of `Re
 
 def report_folders(folders: Sequence[files.PathLike], out: files.PathLike | None = None) -> Path:
     """Builds the page of every run in some folders. By default it goes in the first."""
-    paths = [Path(folder).expanduser() for folder in folders]
-    page = Path(out).expanduser() if out else paths[0] / REPORT
+    return files.path(processes.by_writer(lambda: str(_written(folders, out))))
+
+
+def _written(folders: Sequence[files.PathLike], out: files.PathLike | None) -> Path:
+    paths = list(map(files.path, folders))
+    page = files.path(out) if out else paths[0] / REPORT
     if page.is_dir():
         raise JaxfillError(f"{page} is a folder. Name the page to write, such as {page / REPORT}.")
     try:
-        files.write_text(page, _rendered(paths, Exports(page)))
+        entries, exports = gather(paths), Exports(page)
+        with files.exclusive(page, "report"):
+            files.remove_scratch(exports.folder)
+            files.write_text(page, _rendered(paths, entries, exports))
     except (KeyError, IndexError, TypeError, jinja2.UndefinedError) as error:
         raise JaxfillError(
             f"A run or reading in {', '.join(map(str, paths))} is incomplete, or from another version: {error}."
@@ -34,8 +41,7 @@ def report_folders(folders: Sequence[files.PathLike], out: files.PathLike | None
     return page
 
 
-def _rendered(paths: Sequence[Path], exports: Exports) -> str:
-    entries = gather(paths)
+def _rendered(paths: Sequence[Path], entries: Sequence[Entry], exports: Exports) -> str:
     judged = verdicts.by_claim(entries)
     experiments = {entry.experiment.name: entry.experiment for entry in entries}
     readings = [path / READINGS for path in dict.fromkeys(paths) if (path / READINGS).exists()]

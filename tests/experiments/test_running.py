@@ -108,6 +108,6 @@ def test_regrading_needs_no_model_and_can_be_undone(cli, model, tmp_path, monkey
     assert list(jaxfill.regrade(tmp_path / "study/model/toy", grading="controlled").values()) == [first]
 
     (tmp_path / "study/model/toy/records.jsonl").write_text("{}\n")
-    for folder, message in {"study": "is incomplete", "nowhere": "holds no finished run"}.items():
+    for folder, message in {"study": "cut short or another", "nowhere": "holds no finished run"}.items():
         status, _, error = cli("regrade", tmp_path / folder)
         assert status == 1 and message in error

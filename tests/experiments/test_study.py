@@ -3,9 +3,13 @@ import shutil
 
 import pytest
 
+from jaxfill import files
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import audit, runs
+from jaxfill.lens.tuned import tune
+from jaxfill.stopping import Stopped
 from tests.experiments import toy
+from tests.experiments.stepped import BATCHES, Stepped
 
 FIT = ["--prompts=2", "--max_tokens=24"]
 
@@ -46,6 +50,7 @@ def test_a_study_fits_runs_reports_and_resumes(cli, tiny_folder, tmp_path, monke
         (["--lens=x,y,z"], "one lens for each of the 2 models"),
         (["--experiments=audit,puns"], "no experiment 'puns'"),
         (["--option=audit.dose=1"], "the flags of audit are: families"),
+        (["--protocol=controlled,loose"], "no protocol 'loose'"),
         (["--option=dose"], "not EXPERIMENT.FLAG=VALUE"),
         (["--sets=nowhere"], "no folder 'nowhere'"),
     ],
@@ -54,3 +59,71 @@ def test_mistakes_are_reported_before_any_model_is_loaded(cli, tmp_path, monkeyp
     monkeypatch.setattr("jaxfill.checkpoints.loading.load", None)
     status, _, error = cli("study", "--model=a,b", "--out", tmp_path / "out", *flags)
     assert status == 1 and message in error and not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def three(monkeypatch):
+    """Three experiments that need no lens, in a study whose model is only a name."""
+    works = [Stepped(name) for name in "abc"]
+    toy.register(monkeypatch, *(work.experiment for work in works))
+    monkeypatch.setattr("jaxfill.checkpoints.loading.load", lambda name, **_: name)
+    return works
+
+
+def test_a_restarted_overwrite_goes_on_where_it_stopped(cli, three, tmp_path):
+    command = ["study", "--model=m", "--out", tmp_path, "--overwrite"]
+    assert cli(*command)[0] == 0
+    three[1].failing(2, Stopped())
+    assert cli(*command)[0] == 143 and len(runs.finished_runs(tmp_path)) == 3
+    assert [len(work.batches) for work in three] == [2 * BATCHES, BATCHES + 2, BATCHES]
+    assert cli(*command, "--stream")[0] == 0
+    assert [len(work.batches) for work in three] == [2 * BATCHES] * 3
+    assert not list(tmp_path.rglob("*.partial*"))
+
+
+def test_running_out_of_memory_costs_a_study_one_experiment_until_it_is_run_again(cli, three, tmp_path):
+    command = ["study", "--model=m", "--out", tmp_path]
+    three[0].failing(2, RuntimeError("RESOURCE_EXHAUSTED: allocating 9 GB"))
+    status, _, error = cli(*command)
+    assert status == 1 and "a on m: Out of memory" in error and "--stream" in error
+    assert [folder.name for folder in runs.finished_runs(tmp_path)] == ["b", "c"]
+    with files.exclusive(tmp_path, "study", folder=True):
+        assert "Another study is writing" in cli(*command)[2]
+    assert cli(*command)[0] == 0 and [len(work.batches) for work in three] == [BATCHES] * 3
+
+
+def test_a_restarted_refit_fits_once(cli, three, tmp_path, monkeypatch):
+    replacing = []
+    monkeypatch.setattr("jaxfill.lens.fit.fit", lambda *_, overwrite, **__: replacing.append(overwrite))
+    toy.register(monkeypatch, *(dataclasses.replace(work.experiment, lens="optional") for work in three))
+    command = ["study", "--model=m", "--out", tmp_path, "--refit"]
+    three[1].failing(2, Stopped())
+    assert [cli(*command)[0] for _ in range(2)] == [143, 0] and replacing == [True, False]
+    assert "Add --overwrite" in cli(*command)[2]
+
+
+def test_both_protocols_share_one_lens_one_tuned_lens_and_one_report(cli, tiny_folder, tmp_path, monkeypatch):
+    def tune_once(model, **options):
+        monkeypatch.setattr("jaxfill.lens.tuned.tune", None)
+        return tune(model, prompts=4, max_tokens=16, **options)
+
+    def stop(*_):
+        raise Stopped
+
+    model = tiny_folder("llama")
+    command = ["study", "--model", model, "--out", tmp_path, *FIT, "--items=3"]
+    command += ["--experiments=lens_comparison", "--option=lens_comparison.families=typo"]
+    monkeypatch.setattr("jaxfill.lens.tuned.tune", tune_once)
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxfill.experiments.audit.measuring.measure", stop)
+        assert cli(*command)[0] == 143
+    monkeypatch.setattr("jaxfill.lens.fit.sweep", None)
+    assert cli(*command, "--protocol=controlled,published")[0] == 0
+    folders = [tmp_path / model.name / place / "lens_comparison" for place in ("", "published")]
+    assert runs.finished_runs(tmp_path) == folders
+    first, second = map(runs.read_summary, folders)
+    assert [each["settings"]["protocol"] for each in (first, second)] == ["controlled", "published"]
+    assert first["settings"]["lens_digest"] == second["settings"]["lens_digest"]
+    assert first["details"]["tuned_lens"] == second["details"]["tuned_lens"]
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert f"{model.name}, controlled" in page and f"{model.name}, published" in page
