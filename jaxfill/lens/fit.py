@@ -111,7 +111,7 @@ def fit(
                 next(waves)
                 unsaved = saved is not None
                 if saved and mean.provenance.prompts != len(rows):
-                    saved.save_state(whole_state)
+                    saved.save_state(whole_state, now=stopping.requested())
                     stopping.check()
             lens = mean.lens(finished=True, converged=has_converged(mean.provenance))
             if saved:

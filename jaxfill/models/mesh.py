@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxfill import processes
 from jaxfill.errors import JaxfillError
+from jaxfill.models import host_memory
 
 AXES = ("data", "expert", "tensor")
 MODEL_AXES = ("expert", "tensor")  # Together they split every weight that is not a routed expert's.
@@ -122,7 +122,7 @@ def free_memory(device: jax.Device) -> int:
     """Bytes that this process can still allocate on `device`."""
     stats = device.memory_stats()
     if device.platform == "cpu" or not stats:
-        return psutil.virtual_memory().available
+        return host_memory.available()
     return stats["bytes_limit"] - stats["bytes_in_use"]
 
 

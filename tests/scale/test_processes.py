@@ -65,10 +65,21 @@ def assert_same_study(ours, theirs, experiments):
 @pytest.mark.parametrize(
     ("processes", "devices", "mesh"), [(2, 2, "expert=2,tensor=2"), (4, 1, "data=2,expert=2")]
 )
-def test_a_fit_and_capture_equal_those_of_one_process(folder, alone, tmp_path, capfd, processes, devices, mesh):
+def test_a_fit_and_capture_equal_those_of_one_process(
+    folder, alone, tmp_path, capfd, processes, devices, mesh
+):
     expected = alone(*FIT, *CAPTURE)
     capfd.readouterr()
-    launch(processes, devices, "study", f"--model={folder}", f"--mesh={mesh}", f"--out={tmp_path}", *FIT, *CAPTURE)
+    launch(
+        processes,
+        devices,
+        "study",
+        f"--model={folder}",
+        f"--mesh={mesh}",
+        f"--out={tmp_path}",
+        *FIT,
+        *CAPTURE,
+    )
     assert_same_study(tmp_path / folder.name, expected, ["capture"])
     assert capfd.readouterr().out.count("report.html") == 1
 
