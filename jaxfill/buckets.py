@@ -18,9 +18,8 @@ from upath.extensions import ProxyUPath
 
 from jaxfill import leases
 from jaxfill.errors import JaxfillError, StorageError
+from jaxfill.redaction import redacted
 
-# Drivers quote requests in their errors, and an endpoint's or a proxy's URL can hold a password or a signature.
-_SECRETS = re.compile(r"(?<=://)[^\s\"']*@|\?[^\s\"']+")
 _DRIVERS = {"s3": "s3fs", "gs": "gcsfs"}
 _SIGN_IN = {
     "s3": "AWS_PROFILE or AWS_ACCESS_KEY_ID, and AWS_ENDPOINT_URL for a store that is not Amazon's",
@@ -91,7 +90,9 @@ class BucketPath(ProxyUPath):
             raise StorageError(f"{self} changed its size while it was being read.")
         return pieces
 
-    def write_bytes(self, data: bytes) -> int:
+    def write_bytes(self, data: bytes, *, guarded: bool = True) -> int:
+        if guarded:
+            leases.require_held(self)
         with self._explained(writing=True):
             self.fs.pipe_file(self.path, data)
         return len(data)
@@ -139,8 +140,8 @@ class BucketPath(ProxyUPath):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
         except JaxfillError:
             raise
-        except Exception as error:  # Each driver has exceptions of its own.
-            cause = _SECRETS.sub("", " ".join(str(error).split())) or type(error).__name__
+        except Exception as error:  # Each driver has its own, and they quote URLs and headers.
+            cause = redacted(" ".join(str(error).split())) or type(error).__name__
             raise StorageError(
                 f"Cannot {'write' if writing else 'reach'} {self} ({cause}). "
                 f"Check the connection and the credentials: {_SIGN_IN[self.protocol]}."

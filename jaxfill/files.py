@@ -74,7 +74,7 @@ def scratch_folder(target: Path) -> Iterator[Path]:
     """A local folder in which to prepare `target`. It also catches the temporary files of other libraries."""
     home, prefix = _scratch_place(target.parent)
     folder = home / f"{prefix}{target.name}.{uuid.uuid4().hex[:8]}.tmp"
-    with _needing_room(target):
+    with needing_room(target):
         home.mkdir(parents=True, exist_ok=True)
         folder.mkdir(0o700 if is_remote(target) else 0o777)
         try:
@@ -133,13 +133,15 @@ def exclusive(location: PathLike, what: str, *, folder: bool = False) -> Iterato
 
 
 def write_bytes(location: PathLike, content: bytes) -> None:
+    if is_remote(location):
+        path(location).write_bytes(content)
+        return
     with replacing(location) as scratch:
         scratch.write_bytes(content)
 
 
 def write_text(location: PathLike, text: str) -> None:
-    with replacing(location) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+    write_bytes(location, text.encode())
 
 
 def write_json(location: PathLike, value: Any) -> None:
@@ -162,32 +164,9 @@ def refuse_existing(location: PathLike, overwrite: bool) -> None:
         raise JaxfillError(f"{location} exists already. Choose another output, or pass --overwrite.")
 
 
-def os_error(error: Exception) -> OSError:
-    """Libraries in C++ and Rust give the system's error only as text."""
-    code = next((code for code in _NO_ROOM if os.strerror(code) in str(error)), errno.EIO)
-    return OSError(code, str(error))
-
-
 @contextlib.contextmanager
-def _locked(lock: Path, target: Path, busy: JaxfillError) -> Iterator[None]:
-    import filelock
-
-    try:
-        with _needing_room(target):
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            held = filelock.FileLock(lock).acquire(blocking=False)
-    except filelock.Timeout:
-        raise busy from None
-    except StorageError:
-        raise
-    except OSError as error:
-        raise StorageError(f"Cannot write {target}: {error.strerror}.") from error
-    with held:
-        yield
-
-
-@contextlib.contextmanager
-def _needing_room(target: Path) -> Iterator[None]:
+def needing_room(target: Path) -> Iterator[None]:
+    """Says what to change if writing `target` runs out of room."""
     try:
         yield
     except OSError as error:
@@ -199,6 +178,30 @@ def _needing_room(target: Path) -> Iterator[None]:
         raise StorageError(
             f"Cannot write {target}: {_NO_ROOM[error.errno]}. What was saved before is kept. {cure}."
         ) from error
+
+
+def os_error(error: Exception) -> OSError:
+    """Libraries in C++ and Rust give the system's error only as text."""
+    code = next((code for code in _NO_ROOM if os.strerror(code) in str(error)), errno.EIO)
+    return OSError(code, str(error))
+
+
+@contextlib.contextmanager
+def _locked(lock: Path, target: Path, busy: JaxfillError) -> Iterator[None]:
+    import filelock
+
+    try:
+        with needing_room(target):
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            held = filelock.FileLock(lock).acquire(blocking=False)
+    except filelock.Timeout:
+        raise busy from None
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot write {target}: {error.strerror}.") from error
+    with held:
+        yield
 
 
 def _scratch_place(folder: Path) -> tuple[Path, str]:

@@ -32,7 +32,7 @@ class _Lease:
 
     def raise_flag(self) -> None:
         start = time.time()  # Unlike the monotonic clock, this one runs while a machine is suspended.
-        self.flag.write_bytes(b"")
+        self.flag.write_bytes(b"", guarded=False)
         self.renewed = start
 
     def others(self) -> tuple[dict[str, float], list[str]]:
@@ -56,7 +56,7 @@ class _Lease:
                 self.lost = True
                 return
             start = time.time()
-            self.flag.write_bytes(b"")
+            self.flag.write_bytes(b"", guarded=False)
             self.lost = (doubted or self.in_doubt) and bool(self.others()[0])
             self.renewed = start
 

@@ -10,6 +10,7 @@ Moments are counted in the process's own CPU time, so that a busy machine does n
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -74,6 +75,17 @@ def changes_in(folder):
 
     before = snapshot()
     return lambda: snapshot() != before
+
+
+@contextlib.contextmanager
+def room_for(size):
+    """The system refuses to make any file larger, as it would on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def _command(arguments):

@@ -1,5 +1,4 @@
 import contextlib
-import resource
 import signal
 import subprocess
 import sys
@@ -12,11 +11,12 @@ import pytest
 
 from jaxfill import files, leases
 from jaxfill.errors import JaxfillError, StorageError
+from tests.killing import room_for
 
 HOLDER = """
 import sys
 from jaxfill import files, leases
-leases.LEASE_SECONDS = 3
+leases.LEASE_SECONDS = 5
 with files.exclusive(sys.argv[1], "fit"), files.replacing(sys.argv[1]) as scratch:
     scratch.write_text("half")
     print(scratch, flush=True)
@@ -26,7 +26,7 @@ with files.exclusive(sys.argv[1], "fit"), files.replacing(sys.argv[1]) as scratc
 
 @pytest.fixture(params=["disk", "bucket"])
 def place(request, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 5)
     return str(request.getfixturevalue("tmp_path" if request.param == "disk" else "bucket"))
 
 
@@ -75,7 +75,7 @@ def test_a_second_writer_is_refused_until_the_first_is_killed_and_then_clears_it
 
 
 def test_a_writer_that_was_frozen_past_its_lease_cannot_overwrite_its_successor(bucket, monkeypatch):
-    monkeypatch.setattr(leases, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 5)
     target = f"{bucket}/lens"
     with holder(target) as (process, scratch):
         process.send_signal(signal.SIGSTOP)
@@ -153,11 +153,9 @@ def test_a_missing_driver_is_named(monkeypatch):
 
 def test_running_out_of_room_keeps_the_old_file(tmp_path):
     files.write_text(tmp_path / "state", "old")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
-    try:
-        with pytest.raises(StorageError, match="state: the file is over the size limit.*Make room"):
-            files.write_text(tmp_path / "state", "new" * 1000)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with (
+        room_for(1000),
+        pytest.raises(StorageError, match="state: the file is over the size limit.*Make room"),
+    ):
+        files.write_text(tmp_path / "state", "new" * 1000)
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("state", "old")]

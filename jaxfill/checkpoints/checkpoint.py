@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxfill import hub, quant
+from jaxfill import files, quant
+from jaxfill.checkpoints import folders
 from jaxfill.checkpoints.assembly import assemble
 from jaxfill.checkpoints.families import read_config, text_settings
 from jaxfill.checkpoints.layout import is_converted
+from jaxfill.checkpoints.parallel import in_parallel
 from jaxfill.checkpoints.quantization import Quantization, read_quantization
+from jaxfill.checkpoints.ranges import REQUESTS_AT_ONCE
 from jaxfill.checkpoints.safetensors_files import map_tensors
 from jaxfill.checkpoints.settings import Settings
 from jaxfill.checkpoints.tensors import StoredTensors
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
     from jaxfill.checkpoints.manifest import Manifest
 
 logger = logging.getLogger(__name__)
+
+_ROWS_COMPARED = 4096
 
 
 class Checkpoint:
@@ -52,7 +57,7 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.folder)
+        return folders.load_tokenizer(self.folder)
 
     @functools.cached_property
     def fingerprint(self) -> Fingerprint:
@@ -60,9 +65,10 @@ class Checkpoint:
         if self._original:
             return dataclasses.replace(Fingerprint.of(self.host.config, {}), samples=self._original.samples)
         weights = {"lm_head": self.weights["embed_tokens"]} | self.weights
-        return Fingerprint.of(
-            self.host.config, {name: _first_row(weight) for name, weight in weights.items()}
+        rows = in_parallel(
+            _first_row, weights.values(), REQUESTS_AT_ONCE if files.is_remote(self.folder) else 1
         )
+        return Fingerprint.of(self.host.config, dict(zip(weights, rows, strict=True)))
 
 
 def describe(config_path: Path) -> tuple[ModelConfig, WeightMap, Quantization]:
@@ -73,15 +79,16 @@ def describe(config_path: Path) -> tuple[ModelConfig, WeightMap, Quantization]:
 def open_checkpoint(name: PathLike) -> Checkpoint:
     """Opens a hub id, a Hugging Face folder or a converted checkpoint."""
     # The config comes first, so that an unsupported model is refused before its weights are downloaded.
-    folder = hub.model_folder(name, weights=False)
-    manifest = _read_manifest(folder)
+    folder = folders.model_folder(name, weights=False)
+    if manifest := _read_manifest(folder):
+        manifest.check_small_files(folder)
     config, weight_map, quantization = _describe(folder / "config.json", manifest)
     if manifest:
         stored, original = manifest.open_tensors(folder), manifest.source.fingerprint
         return Checkpoint(
             str(name), folder, config, stored, weight_map, quantization, original, manifest.quantize
         )
-    folder = hub.model_folder(name)
+    folder = folders.model_folder(name)
     return Checkpoint(str(name), folder, config, map_tensors(folder), weight_map, quantization)
 
 
@@ -111,7 +118,7 @@ def _settle_tying(
     )
     if not (config.tied and head):
         return config, stored
-    if table is None or _same_numbers(stored[head][()], stored[table][()]):
+    if table is None or _same_numbers(stored[head], stored[table]):
         others = {name: array for name, array in stored.items() if name != head}
         return config, {table or weight_map.stored_names("embed_tokens.weight")[0]: stored[head]} | others
     logger.warning(
@@ -120,10 +127,16 @@ def _settle_tying(
     return dataclasses.replace(config, tied=False), stored
 
 
-def _same_numbers(one: np.ndarray, other: np.ndarray) -> bool:
-    if one.dtype == other.dtype:  # Comparing bfloat16 as numbers is several times slower.
-        one, other = (array.view(f"u{array.itemsize}") for array in (one, other))
-    return np.array_equal(one, other)
+def _same_numbers(one: Any, other: Any) -> bool:
+    def same(rows: slice) -> bool:
+        pair = one[(rows,)], other[(rows,)]
+        if one.dtype == other.dtype:  # Comparing bfloat16 as numbers is several times slower.
+            return np.array_equal(*(array.view(f"u{array.itemsize}") for array in pair))
+        return np.array_equal(*pair)
+
+    if one.shape != other.shape or not one.shape:
+        return False
+    return all(same(slice(row, row + _ROWS_COMPARED)) for row in range(0, one.shape[0], _ROWS_COMPARED))
 
 
 def _first_row(weight: Any) -> np.ndarray:

@@ -1,31 +1,31 @@
 """Turning a model into a self-contained Orbax checkpoint, a layer at a time."""
 
+import dataclasses
 import logging
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jaxfill
-from jaxfill.checkpoints import destination, quantizing
+from jaxfill import files, processes
+from jaxfill.checkpoints import destination, folders, quantizing
 from jaxfill.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from jaxfill.checkpoints.layout import MANIFEST, UNFINISHED, part_of
+from jaxfill.checkpoints.layout import UNFINISHED, part_of
 from jaxfill.checkpoints.manifest import Manifest, Part, Source
+from jaxfill.checkpoints.slabs import checksums
 from jaxfill.checkpoints.tensors import stored_parts
-from jaxfill.checkpoints.zarr_arrays import checksum
-from jaxfill.errors import JaxfillError
-from jaxfill.files import PathLike, replacing
+from jaxfill.errors import JaxfillError, StorageError
+from jaxfill.files import PathLike
 from jaxfill.progress import progress_bar
-from jaxfill.text.tokenizer import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
 Weights = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Conversion:
     folder: Path
     size: int  # Of the weights on disk, in bytes.
@@ -44,13 +44,18 @@ def convert(model: PathLike, out: PathLike, *, quantize: str | None = None) -> C
         raise JaxfillError(f"quantize must be 'int4' or None, not {quantize!r}.")
     if not str(out):
         raise JaxfillError("The output folder's name is empty.")
-    folder = Path(out).expanduser()
+    folder = files.path(out)
+    done = processes.by_writer(lambda: _convert(model, folder, quantize))
+    return Conversion(folder, **done | {"written": tuple(done["written"])})
+
+
+def _convert(model: PathLike, folder: Path, quantize: str | None) -> dict[str, Any]:
     destination.refuse_foreign(folder)  # Before any download.
     source = open_checkpoint(model)
     if source.folder.resolve() == folder.resolve():
         raise JaxfillError(f"{folder} is the source itself. Choose another folder.")
     to_pack, packing = quantizing.choose_weights(source) if quantize else (set(), source.quantization)
-    parts, small_files = _parts(source.weights), _small_files(source.folder)
+    parts, small_files = _parts(source.weights), folders.small_files(source.folder)
     manifest = Manifest(
         written_by=f"jaxfill {jaxfill.__version__}",
         source=_identify(source, small_files),
@@ -62,12 +67,11 @@ def convert(model: PathLike, out: PathLike, *, quantize: str | None = None) -> C
             destination.refuse_other_conversion(folder, earlier, manifest)
             manifest.parts = _reusable_parts(folder, earlier, manifest, parts)
         remaining = {name: weights for name, weights in parts.items() if name not in manifest.parts}
-        if remaining or not (folder / MANIFEST).is_file():
+        if remaining:
             _write_parts(folder, manifest, remaining, to_pack)
         _copy(small_files, folder)
-        if not (folder / MANIFEST).is_file():
-            (folder / UNFINISHED).replace(folder / MANIFEST)
-    return _summary(folder, manifest, tuple(remaining))
+        destination.close(folder, manifest)
+    return _summary(manifest) | {"written": list(remaining)}
 
 
 def _parts(weights: Weights) -> dict[str, Weights]:
@@ -81,23 +85,28 @@ def _arrays(weights: Weights) -> dict[str, Any]:
     return {name: array for item in weights.items() for name, array in stored_parts(*item).items()}
 
 
-def _small_files(folder: Path) -> dict[str, bytes]:
-    paths = (folder / name for name in ("config.json", *TOKENIZER_FILES))
-    return {path.name: path.read_bytes() for path in paths if path.is_file()}
-
-
 def _identify(source: Checkpoint, small_files: dict[str, bytes]) -> Source:
     for name, sample in source.fingerprint.samples.items():
         if not all(map(math.isfinite, sample)):  # JSON cannot hold it, and nothing would ever match it.
             raise JaxfillError(f"Cannot convert {source.name}: {name} holds a NaN or an infinity.")
-    stats = {path.name: path.stat() for path in sorted(source.folder.iterdir()) if path.is_file()}
-    touched = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
     return Source(
         name=source.name,
         fingerprint=source.fingerprint,
         small_files={name: zlib.crc32(content) for name, content in small_files.items()},
-        stamp=zlib.crc32(repr(touched).encode()),
+        stamp=_stamp(source.folder),
     )
+
+
+def _stamp(folder: Path) -> int:
+    if files.is_remote(folder):
+        entries = sorted(folder.listing().items())  # type: ignore[attr-defined]
+        touched: list[Any] = [
+            (name, entry["size"], entry.get("ETag"), entry.get("generation")) for name, entry in entries
+        ]
+    else:
+        stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
+        touched = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
+    return zlib.crc32(repr(touched).encode())
 
 
 def _reusable_parts(
@@ -108,12 +117,14 @@ def _reusable_parts(
         for name, part in earlier.parts.items():
             # A fingerprint samples the weights, so it misses an edit to one neuron. This reads them all.
             if earlier.source.stamp != wanted.source.stamp:
-                for tensor, array in _arrays(parts.get(name, {})).items():
-                    if checksum(array) != part.source_crc32.get(tensor):
+                for tensor, found in checksums(_arrays(parts.get(name, {}))).items():
+                    if found != part.source_crc32.get(tensor):
                         raise destination.other_source(folder, earlier, f"their weights differ in {tensor}")
             try:
                 part.verify(folder / name)
                 reusable[name] = part
+            except StorageError:
+                raise
             except JaxfillError:
                 logger.warning("%s is damaged, and will be written again.", folder / name)
             bar.update()
@@ -145,10 +156,9 @@ def _write_part(folder: Path, weights: Weights, to_pack: set[str]) -> Part:
     for name in (name for name in weights if name in to_pack):
         stored[name], rounding[name] = quantizing.quantize_weight(name, weights[name])
     tensors = save_part(folder, _arrays(stored))
-    replaced = _arrays({name: weights[name] for name in rounding})
+    replaced = checksums(_arrays({name: weights[name] for name in rounding}))
     source_crc32 = {
-        name: checksum(array) if name in replaced else tensors[name].crc32
-        for name, array in _arrays(weights).items()
+        name: replaced[name] if name in replaced else tensors[name].crc32 for name in _arrays(weights)
     }
     part = Part(tensors=tensors, source_crc32=source_crc32, rounding=rounding)
     part.verify(folder)
@@ -158,17 +168,14 @@ def _write_part(folder: Path, weights: Weights, to_pack: set[str]) -> Part:
 def _copy(small_files: dict[str, bytes], folder: Path) -> None:
     for name, content in small_files.items():
         if not (folder / name).is_file() or (folder / name).read_bytes() != content:
-            with replacing(folder / name) as scratch:
-                scratch.write_bytes(content)
+            files.write_bytes(folder / name, content)
 
 
-def _summary(folder: Path, manifest: Manifest, written: tuple[str, ...]) -> Conversion:
+def _summary(manifest: Manifest) -> dict[str, Any]:
     parts = manifest.parts.values()
     rounding = {name: each for part in parts for name, each in part.rounding.items()}
-    return Conversion(
-        folder,
-        size=sum(sum(tensor.files.values()) for part in parts for tensor in part.tensors.values()),
-        written=written,
-        errors={name: quantizing.relative_error([each]) for name, each in rounding.items()},
-        error=quantizing.relative_error(rounding.values()) if rounding else None,
-    )
+    return {
+        "size": sum(sum(tensor.files.values()) for part in parts for tensor in part.tensors.values()),
+        "errors": {name: quantizing.relative_error([each]) for name, each in rounding.items()},
+        "error": quantizing.relative_error(rounding.values()) if rounding else None,
+    }

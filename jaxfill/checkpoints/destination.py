@@ -1,17 +1,17 @@
 """The folder that a conversion writes to: whether it may, and what an earlier run left there."""
 
 import contextlib
+import fnmatch
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import filelock
-
-from jaxfill.checkpoints.layout import LOCK, MANIFEST, UNFINISHED
+from jaxfill import files
+from jaxfill.checkpoints.layout import MANIFEST, UNFINISHED
 from jaxfill.checkpoints.manifest import Manifest
 from jaxfill.errors import JaxfillError
 
-_NOBODYS = (LOCK, "lost+found", ".DS_Store")
+_NOBODYS = (files.FOLDER_LOCK, "lost+found", ".DS_Store")
 _SCRATCH = f".{UNFINISHED}.*.tmp"  # What a kill can leave before the first manifest is in place.
 
 
@@ -20,25 +20,17 @@ def refuse_foreign(folder: Path) -> None:
         return
     if not folder.is_dir():
         raise JaxfillError(f"{folder} is a file. A converted checkpoint is a folder.")
-    # One listing, since another converter may be renaming its manifest just now.
-    entries = [
-        entry for entry in folder.iterdir() if entry.name not in _NOBODYS and not entry.match(_SCRATCH)
-    ]
-    if entries and not any(entry.name in (MANIFEST, UNFINISHED) for entry in entries):
-        raise JaxfillError(
-            f"{folder} holds other files, such as {min(entries).name}. Choose a new or empty folder."
-        )
+    # One listing, since another converter may be replacing its manifest just now.
+    names = {entry.name for entry in folder.iterdir()}
+    names -= {*_NOBODYS, *fnmatch.filter(names, _SCRATCH)}
+    if names and not names & {MANIFEST, UNFINISHED}:
+        raise JaxfillError(f"{folder} holds other files, such as {min(names)}. Choose a new or empty folder.")
 
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[Manifest | None]:
     """Locks the folder, and yields the manifest of any earlier run. The lock dies with the process."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise JaxfillError(f"Another conversion is writing to {folder}.") from error
-    with lock:
+    with files.exclusive(folder, "conversion", folder=True):
         paths = (folder / name for name in (MANIFEST, UNFINISHED))
         yield next((Manifest.read(path) for path in paths if path.is_file()), None)
 
@@ -68,15 +60,22 @@ def reopen(folder: Path, manifest: Manifest, parts: Iterable[str]) -> None:
     """Marks the checkpoint unfinished, and removes what a kill or a damaged copy left of these parts."""
     manifest.write(folder / UNFINISHED)
     (folder / MANIFEST).unlink(missing_ok=True)
-    for scratch in folder.glob(".*.????????.tmp"):
-        scratch.unlink()
+    names = {entry.name for entry in folder.iterdir()}
     for part in parts:
-        for leftover in (*folder.glob(part), *folder.glob(f"{part}.orbax-checkpoint-tmp*")):
-            shutil.rmtree(leftover)
+        for leftover in names & {part, *fnmatch.filter(names, f"{part}.orbax-checkpoint-tmp*")}:
+            files.remove(folder / leftover)
+
+
+def close(folder: Path, manifest: Manifest) -> None:
+    """Marks the checkpoint finished. If a kill leaves both manifests, the finished one counts."""
+    if not (folder / MANIFEST).is_file():
+        manifest.write(folder / MANIFEST)
+    (folder / UNFINISHED).unlink(missing_ok=True)
 
 
 def require_space(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
+    if not files.is_remote(folder) and needed > (free := shutil.disk_usage(folder).free):
         raise JaxfillError(
-            f"{folder} has {free / 1e9:,.2f} GB free, and the conversion needs {needed / 1e9:,.2f} GB."
+            f"{folder} has {free / 1e9:,.2f} GB free, and the conversion needs {needed / 1e9:,.2f} GB. "
+            "Make room and run the same command again, or choose another output."
         )

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Lets safetensors read bfloat16.
 import numpy as np
 from jaxtyping import Float
-from safetensors import SafetensorError, safe_open
 
 from jaxfill import hub
+from jaxfill.checkpoints import folders
 from jaxfill.checkpoints.checkpoint import open_checkpoint
 from jaxfill.checkpoints.ends_families import LAYOUTS, USUAL_NAMES, EndsLayout
+from jaxfill.checkpoints.hub_checksums import verify_cached
 from jaxfill.checkpoints.layout import is_converted
-from jaxfill.checkpoints.safetensors_files import check_choice_of_files
+from jaxfill.checkpoints.safetensors_files import TensorFile, check_choice_of_files
 from jaxfill.checkpoints.settings import Settings
 from jaxfill.checkpoints.weight_maps import WeightMap
 from jaxfill.errors import JaxfillError
@@ -74,7 +74,7 @@ def load_ends(name: PathLike) -> Ends:
 
     A family that is not in `LAYOUTS` has no `gain`, and its unembedding must have one of the usual names.
     """
-    folder = hub.model_folder(name, weights=False)
+    folder = folders.model_folder(name, weights=False)
     if is_converted(folder):
         checkpoint = open_checkpoint(name)
         end = checkpoint.host.unembedding
@@ -86,17 +86,17 @@ def load_ends(name: PathLike) -> Ends:
     family = text.get("model_type", str, outer.get("model_type", str))
     layout = LAYOUTS.get(family)
     layers = text.size(next((key for key in _DEPTH_KEYS if key in text), _DEPTH_KEYS[0]))
-    tokenizer, shards = Tokenizer.load(folder), _Shards(name, folder)
+    tokenizer, shards = folders.load_tokenizer(folder), _Shards(name, folder)
     head = shards.tensor(_head_name(shards, layout, (outer, text)), dimensions=2)
-    vocab, embed = head.get_shape()
+    vocab, embed = head.shape
 
-    samples, gain = {"lm_head": head[:1][0]}, None
+    samples, gain = {"lm_head": head[(slice(1),)][0]}, None
     if layout:
         if (found := shards.find("norm.weight", [layout.weights])) is None:
             raise JaxfillError(
                 f"{name} has no {layout.weights.stored_names('norm.weight')[0]}, its final norm."
             )
-        samples["norm"] = np.asarray(shards.tensor(found, dimensions=1)[:], np.float32)
+        samples["norm"] = np.asarray(shards.tensor(found, dimensions=1)[()], np.float32)
         if len(samples["norm"]) != embed:
             raise JaxfillError(f"{found} of {name} has {len(samples['norm'])} entries instead of {embed}.")
         gain = samples["norm"] + np.float32(layout.unit_offset)
@@ -106,7 +106,7 @@ def load_ends(name: PathLike) -> Ends:
     )
 
     def read_rows(ids: np.ndarray) -> np.ndarray:
-        return np.concatenate([head[token : token + 1] for token in ids.tolist()])
+        return np.concatenate([head[(slice(token, token + 1),)] for token in ids.tolist()])
 
     centered = bool(layout and layout.centered)
     return Ends(
@@ -150,32 +150,30 @@ class _Shards:
         self.name, self.folder = name, folder
         files = hub.weight_files(folder)
         check_choice_of_files(folder, files)
-        self.files = hub.weight_index(folder) or dict.fromkeys(self._open(files[0]).keys(), files[0])
+        self.files = hub.weight_index(folder) or dict.fromkeys(self._open(files[0]).entries, files[0])
 
     def find(self, ours: str, maps: Sequence[WeightMap]) -> str | None:
         return next((name for each in maps for name in each.stored_names(ours) if name in self.files), None)
 
     def tensor(self, name: str, dimensions: int) -> Any:
-        """A slice object, which reads only what is indexed."""
+        """It reads only what is sliced."""
         file = self._open(self.files[name])
-        if name not in file.keys():  # noqa: SIM118
+        if (entry := file.entries.get(name)) is None:
             raise JaxfillError(f"The index of {self.name} puts {name} in {self.files[name]}, which lacks it.")
-        tensor = file.get_slice(name)
-        if tensor.get_dtype() not in _FLOATS or len(tensor.get_shape()) != dimensions:
+        if entry["dtype"] not in _FLOATS or len(entry["shape"]) != dimensions:
             raise JaxfillError(
-                f"{name} of {self.name} is stored as {tensor.get_dtype()} {tensor.get_shape()}, "
+                f"{name} of {self.name} is stored as {entry['dtype']} {entry['shape']}, "
                 "which is not supported. Use a checkpoint that leaves it unquantized."
             )
-        return tensor
+        return file.array(name)
 
-    def _open(self, filename: str) -> Any:
-        path = hub.weight_file(self.name, self.folder, filename)
-        try:
-            return safe_open(path, "numpy")
-        except (SafetensorError, OSError) as error:
-            raise JaxfillError(
-                f"{path} is missing or damaged ({error}). Download or copy it again."
-            ) from error
+    def _open(self, filename: str) -> TensorFile:
+        if folders.is_folder(self.name):
+            file = TensorFile(self.folder / filename)
+        else:
+            file = TensorFile(hub.weight_file(self.name, self.folder, filename))
+        verify_cached([file.path])
+        return file
 
 
 def _head_name(shards: _Shards, layout: EndsLayout | None, configs: Sequence[Settings]) -> str:

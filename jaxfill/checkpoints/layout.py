@@ -6,8 +6,7 @@ FORMAT = "jaxfill-checkpoint"
 VERSION = 1
 
 MANIFEST = "jaxfill.json"
-UNFINISHED = "jaxfill.unfinished.json"  # The manifest so far. Renaming it is a conversion's last step.
-LOCK = ".jaxfill.lock"
+UNFINISHED = "jaxfill.unfinished.json"  # The manifest so far.
 ENDS = "ends"
 
 

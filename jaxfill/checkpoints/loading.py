@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfill import hub, processes, quant
+from jaxfill import processes, quant
+from jaxfill.checkpoints import folders
 from jaxfill.checkpoints.assembly import assemble
 from jaxfill.checkpoints.checkpoint import describe, open_checkpoint
 from jaxfill.checkpoints.sizing import Devices, Setup, choose_setup
@@ -56,8 +57,8 @@ def load(
             str(model), host, choose_dtype(dtype, host, devices.platform), shape, stream, devices, fit=to_fit
         )
 
-    if not Path(model).expanduser().is_dir():
-        config, _, quantization = describe(hub.model_folder(model, weights=False) / "config.json")
+    if not folders.is_folder(model):
+        config, _, quantization = describe(folders.model_folder(model, weights=False) / "config.json")
         set_up(assemble(config, Tensors(quantization)))  # Refuses before the weights are downloaded.
     checkpoint = open_checkpoint(model)
     host = checkpoint.host

@@ -1,35 +1,44 @@
 """The record of a converted checkpoint: where it came from, and every tensor that it should hold."""
 
+import json
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 
-from jaxfill.checkpoints import zarr_arrays
+from jaxfill import files
+from jaxfill.checkpoints import slabs, zarr_arrays
 from jaxfill.checkpoints.layout import FORMAT, MANIFEST, UNFINISHED, VERSION
 from jaxfill.checkpoints.quantization import Quantization
 from jaxfill.errors import JaxfillError
-from jaxfill.files import read_json, write_json
 from jaxfill.models.fingerprint import Fingerprint
 from jaxfill.models.host import Deferred
 
+# These become paths, so none may lead out of the folder.
+Name = Annotated[str, pydantic.StringConstraints(pattern=r"^\w[\w.-]*$")]
+Hex = Annotated[str, pydantic.StringConstraints(pattern=r"^([0-9a-f]{8})*$")]
+
 
 class Tensor(pydantic.BaseModel):
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[pydantic.PositiveInt, ...], pydantic.Field(min_length=1)]
     dtype: Literal["float32", "bfloat16", "float16", "float8_e4m3fn", "int32"]
     crc32: int
-    files: dict[str, int]  # Sizes in bytes.
+    files: dict[Name, int]  # Sizes in bytes.
+    chunk_crc32c: dict[Name, Hex] = {}  # By file. The first release did not record them.
 
-    def open(self, folder: Path) -> Deferred:
-        """Checks the files' sizes now, so that a partial copy is refused before hours of streaming."""
+    def open(self, folder: Path, sizes: Mapping[str, int]) -> Deferred:
+        """Checks the files' `sizes` now, so that a partial copy is refused before hours of streaming."""
+        stored = {}
         for name, expected in self.files.items():
-            path = folder / name
-            if not path.is_file():
-                raise zarr_arrays.damaged(path, "the file is missing")
-            if (size := path.stat().st_size) != expected:
-                raise zarr_arrays.damaged(path, f"it has {size:,} bytes instead of {expected:,}")
-        return zarr_arrays.open_array(folder, self.shape, np.dtype(self.dtype))
+            if (size := sizes.get(f"{folder.name}/{name}")) is None:
+                raise zarr_arrays.damaged(folder / name, "the file is missing")
+            if size != expected:
+                raise zarr_arrays.damaged(folder / name, f"it has {size:,} bytes instead of {expected:,}")
+            stored[name] = zarr_arrays.StoredFile(size, self.chunk_crc32c.get(name, ""))
+        return zarr_arrays.open_array(folder, self.shape, np.dtype(self.dtype), stored)
 
 
 class Rounding(pydantic.BaseModel):
@@ -42,20 +51,24 @@ class Rounding(pydantic.BaseModel):
 class Part(pydantic.BaseModel):
     """One Orbax checkpoint: a layer, or the two ends."""
 
-    tensors: dict[str, Tensor]
+    tensors: dict[Name, Tensor]
     source_crc32: dict[str, int]  # The same as the tensors' own, except for weights that were quantized.
     rounding: dict[str, Rounding]
 
+    def open(self, folder: Path) -> dict[str, Deferred]:
+        sizes = _sizes_in_subfolders(folder)
+        return {name: tensor.open(folder / name, sizes) for name, tensor in self.tensors.items()}
+
     def verify(self, folder: Path) -> None:
-        for name, tensor in self.tensors.items():
-            if zarr_arrays.checksum(tensor.open(folder / name)) != tensor.crc32:
+        for name, found in slabs.checksums(self.open(folder)).items():
+            if found != self.tensors[name].crc32:
                 raise zarr_arrays.damaged(folder / name, "its checksum differs from the one recorded")
 
 
 class Source(pydantic.BaseModel):
     name: str
     fingerprint: Fingerprint
-    small_files: dict[str, int]  # The CRC-32 of the config and of each tokenizer file.
+    small_files: dict[Name, int]  # The CRC-32 of the config and of each tokenizer file.
     stamp: int  # Changes when any file of the source is touched.
 
 
@@ -66,11 +79,11 @@ class Manifest(pydantic.BaseModel):
     source: Source
     quantize: str | None  # What was asked for.
     quantization: Quantization  # How the weights are packed. config.json still describes the source.
-    parts: dict[str, Part] = {}
+    parts: dict[Name, Part] = {}
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        values = read_json(path)
+        values = files.read_json(path)
         if not isinstance(values, dict) or values.get("format") != FORMAT:
             raise JaxfillError(f"{path} is not the manifest of a converted checkpoint.")
         if isinstance(version := values.get("version"), int) and version > VERSION:
@@ -79,12 +92,19 @@ class Manifest(pydantic.BaseModel):
                 "Upgrade jaxfill, or convert the model again into a new folder."
             )
         try:
-            return cls.model_validate(values)
+            manifest = cls.model_validate(values)
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise JaxfillError(
                 f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}."
             ) from error
+        recorded = values.pop("checksum", None)  # The first release wrote none.
+        if recorded not in (None, _checksum(values)):
+            raise JaxfillError(
+                f"{path} is damaged or was edited: it does not match its checksum. "
+                "Copy it again, or convert the model again into a new folder."
+            )
+        return manifest
 
     @classmethod
     def of_finished(cls, folder: Path) -> "Manifest":
@@ -99,11 +119,33 @@ class Manifest(pydantic.BaseModel):
         )
 
     def write(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
+        values = self.model_dump(mode="json")
+        files.write_json(path, values | {"checksum": _checksum(values)})
+
+    def check_small_files(self, folder: Path) -> None:
+        """One changed digit in config.json makes another model, and nothing else would show it."""
+        for name, expected in self.source.small_files.items():
+            try:
+                content = (folder / name).read_bytes()
+            except FileNotFoundError:
+                raise zarr_arrays.damaged(folder / name, "the file is missing") from None
+            if zlib.crc32(content) != expected:
+                raise zarr_arrays.damaged(folder / name, "it is not the file that was converted")
 
     def open_tensors(self, folder: Path) -> dict[str, Deferred]:
         return {
-            name: tensor.open(folder / part_name / name)
+            name: array
             for part_name, part in self.parts.items()
-            for name, tensor in part.tensors.items()
+            for name, array in part.open(folder / part_name).items()
         }
+
+
+def _checksum(values: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(values, sort_keys=True).encode())
+
+
+def _sizes_in_subfolders(folder: Path) -> dict[str, int]:
+    if files.is_remote(folder):
+        return folder.sizes()  # type: ignore[attr-defined]
+    found = (path for path in folder.glob("*/*") if path.is_file())
+    return {f"{path.parent.name}/{path.name}": path.stat().st_size for path in found}

@@ -1,16 +1,25 @@
-"""A Hugging Face folder's tensors as memory maps. safetensors cannot slice FP8, so it only checks them."""
+"""A Hugging Face folder's tensors, unread. safetensors cannot slice FP8 or reach a bucket, so it only checks them."""
 
-import struct
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-from huggingface_hub import parse_local_safetensors_file_metadata
 from safetensors import SafetensorError, safe_open
 
-from jaxfill.errors import JaxfillError
+from jaxfill import files
+from jaxfill.checkpoints.hub_checksums import verify_cached
+from jaxfill.checkpoints.parallel import in_parallel
+from jaxfill.checkpoints.ranges import REQUESTS_AT_ONCE, map_file, read_ranges, remote_array
+from jaxfill.errors import JaxfillError, StorageError
 from jaxfill.hub import weight_files
 
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 10**8  # The format's own limit.
 _DTYPES = {
     "F32": np.float32,
     "F16": np.float16,
@@ -25,15 +34,55 @@ _DTYPES = {
 }
 
 
-def map_tensors(folder: Path) -> dict[str, np.ndarray]:
-    tensors: dict[str, np.ndarray] = {}
+class TensorFile:
+    """One safetensors file, whose header has been checked against its size."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with _header_in_local_file(path) as local, safe_open(local, "numpy"), local.open("rb") as file:
+                header = file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little"))
+        except StorageError:
+            raise
+        except FileNotFoundError as error:
+            raise JaxfillError(f"{path} is missing. Download or copy it again.") from error
+        except (SafetensorError, OSError) as error:
+            raise JaxfillError(
+                f"{path} is damaged or incomplete ({error}). Download or copy it again."
+            ) from error
+        self.entries: dict[str, Any] = json.loads(header)
+        self.entries.pop("__metadata__", None)
+        self._start, self._mapped = (
+            _LENGTH_BYTES + len(header),
+            None if files.is_remote(path) else map_file(path),
+        )
+
+    def array(self, name: str) -> Any:
+        """A memory map or, in a bucket, what stands in for one."""
+        entry = self.entries[name]
+        if entry["dtype"] not in _DTYPES:
+            raise JaxfillError(
+                f"{name} in {self.path} is stored as {entry['dtype']}, which is not supported."
+            )
+        shape, dtype = tuple(entry["shape"]), np.dtype(_DTYPES[entry["dtype"]])
+        offset = self._start + entry["data_offsets"][0]
+        if self._mapped is None:
+            return remote_array(self.path, offset, shape, dtype)
+        return np.ndarray(shape, dtype, self._mapped, offset)
+
+
+def map_tensors(folder: Path) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
     names = weight_files(folder)
     check_choice_of_files(folder, names)
-    for name in names:
-        mapped = _map_file(folder / name)
-        if twice := tensors.keys() & mapped.keys():
-            raise JaxfillError(f"{min(twice)} is stored twice in {folder}, the second time in {name}.")
-        tensors |= mapped
+    paths = [folder / name for name in names]
+    for file in in_parallel(TensorFile, paths, REQUESTS_AT_ONCE if files.is_remote(folder) else 1):
+        if twice := tensors.keys() & file.entries.keys():
+            raise JaxfillError(
+                f"{min(twice)} is stored twice in {folder}, the second time in {file.path.name}."
+            )
+        tensors |= {name: file.array(name) for name in file.entries}
+    verify_cached(paths)
     return tensors
 
 
@@ -55,21 +104,19 @@ def check_choice_of_files(folder: Path, names: list[str]) -> None:
         )
 
 
-def _map_file(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with safe_open(path, "numpy"):  # Checks the header against the file's size.
-            described = parse_local_safetensors_file_metadata(path).tensors
-    except FileNotFoundError as error:
-        raise JaxfillError(f"{path} is missing. Download or copy it again.") from error
-    except (SafetensorError, OSError) as error:
-        raise JaxfillError(
-            f"{path} is damaged or incomplete ({error}). Download or copy it again."
-        ) from error
-    data = np.memmap(path, np.uint8, "r")
-    start = 8 + struct.unpack_from("<Q", data)[0]  # type: ignore[arg-type]
-    tensors = {}
-    for name, info in described.items():
-        if info.dtype not in _DTYPES:
-            raise JaxfillError(f"{name} in {path} is stored as {info.dtype}, which is not supported.")
-        tensors[name] = np.ndarray(info.shape, _DTYPES[info.dtype], data, start + info.data_offsets[0])
-    return tensors
+@contextlib.contextmanager
+def _header_in_local_file(path: Path) -> Iterator[Path]:
+    """Of a file in a bucket, a sparse copy: the same header and size, and a hole for the tensors."""
+    if not files.is_remote(path):
+        yield path
+        return
+    size = path.stat().st_size
+
+    def first(count: int) -> bytes:
+        return read_ranges(path, [(0, min(count, size))])[0].tobytes() if size else b""
+
+    length = int.from_bytes(first(_LENGTH_BYTES), "little")
+    with tempfile.NamedTemporaryFile(prefix="jaxfill-") as copy:
+        copy.write(first(_LENGTH_BYTES + length * (length <= _MAX_HEADER_BYTES)))
+        copy.truncate(size)
+        yield Path(copy.name)

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfill import quant
+from jaxfill.checkpoints.parallel import in_parallel
 from jaxfill.checkpoints.quantization import Quantization
+from jaxfill.checkpoints.ranges import REQUESTS_AT_ONCE
 from jaxfill.checkpoints.weight_maps import WeightMap, extra_layer, is_unused
 from jaxfill.errors import JaxfillError
 from jaxfill.models.config import ModelConfig
-from jaxfill.models.host import stacked
+from jaxfill.models.host import Deferred, stacked
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +147,7 @@ class StoredTensors(Tensors):
         elif array.dtype not in dtypes:
             self._problems[found] = f"is {array.dtype} instead of {' or '.join(map(str, dtypes))}"
         else:
-            return view.extract(array)
+            return view.of(array, shape)
         return super().array(name, shape, dtypes)
 
     def _is_scattered(self, name: str) -> bool:
@@ -158,13 +160,36 @@ class StoredTensors(Tensors):
             first = self._single(_of_expert(name, 0), shape[1:], dtypes)
             alike = dtypes if isinstance(first, jax.ShapeDtypeStruct) else (first.dtype,)
             others = [self._single(_of_expert(name, index), shape[1:], alike) for index in range(1, shape[0])]
-            return stacked([first, *others])
+            return _stacked_experts([first, *others])
         if projection == "down_proj":
             return self._single(f"{experts}.down_proj", shape, dtypes)
         joined = self._single(f"{experts}.gate_up_proj", (shape[0], 2 * shape[1], shape[2]), dtypes)
-        return (
-            np.split(joined, 2, axis=1)[projection == "up_proj"] if isinstance(joined, np.ndarray) else joined
-        )
+        return _half_of_rows(joined, projection == "up_proj")
+
+
+def _stacked_experts(experts: list[Any]) -> Deferred:
+    """From a bucket, each expert is a request of its own, so they are fetched side by side."""
+    whole = stacked(experts)
+    if not isinstance(experts[0], Deferred):
+        return whole
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        return np.stack(in_parallel(lambda expert: expert[index[1:]], experts[index[0]], REQUESTS_AT_ONCE))
+
+    return Deferred(whole.shape, whole.dtype, read)
+
+
+def _half_of_rows(joined: Any, second: bool) -> Any:
+    if isinstance(joined, np.ndarray):
+        return np.split(joined, 2, axis=1)[second]
+    count, rows, columns = joined.shape
+    half = range(rows // 2 * second, rows // 2 * (second + 1))
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        own = half[index[1]]
+        return joined[index[0], slice(own.start, own.stop, own.step), index[2]]
+
+    return Deferred((count, len(half), columns), joined.dtype, read)
 
 
 def _of_expert(name: str, index: int) -> str:

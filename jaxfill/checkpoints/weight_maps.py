@@ -20,11 +20,19 @@ class View:
     """How to get a tensor out of a stored one of another shape, without reading it."""
 
     stored_shape: tuple[int, ...]
-    extract: Callable[[np.ndarray], Any]
+    extract: Callable[[np.ndarray], Any] | None = None
+
+    def of(self, stored: Any, shape: tuple[int, ...]) -> Any:
+        """From a bucket, a tensor that must be rearranged is fetched whole. Only small families have any."""
+        if (extract := self.extract) is None:
+            return stored
+        if isinstance(stored, np.ndarray):
+            return extract(stored)
+        return Deferred(shape, stored.dtype, lambda index: extract(stored[()])[index])
 
 
 def _as_stored(name: str, shape: tuple[int, ...], config: ModelConfig) -> View:
-    return View(shape, lambda array: array)
+    return View(shape)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from jaxfill.text.display import visible
 def define(values: app.Flags) -> None:
     about = "A hub id, a Hugging Face folder or a converted checkpoint."
     flags.DEFINE_string("model", None, about, values, required=True)
-    flags.DEFINE_string("out", None, "The folder to write: a new or empty one.", values, required=True)
+    flags.DEFINE_string(
+        "out", None, "The folder or bucket URL to write: a new or empty one.", values, required=True
+    )
     about = "int4 packs the routed experts, or the projections of a model that has none."
     flags.DEFINE_enum("quantize", None, ["int4"], about, values)
 

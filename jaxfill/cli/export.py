@@ -2,8 +2,7 @@
 
 from absl import flags
 
-from jaxfill import app
-from jaxfill.files import refuse_existing
+from jaxfill import app, files, processes
 from jaxfill.text.display import visible
 
 
@@ -19,6 +18,10 @@ def define(values: app.Flags) -> None:
 def main(values: app.Flags) -> None:
     from jaxfill.lens.lens import Lens
 
-    refuse_existing(values.out, values.overwrite)
-    Lens.load(values.lens).save(values.out)
+    def write() -> None:
+        with files.exclusive(values.out, "job"):
+            files.refuse_existing(values.out, values.overwrite)
+            Lens.load(values.lens).save(values.out)
+
+    processes.by_writer(write)
     print(f"Wrote {visible(values.out)}")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from absl import flags
 
-from jaxfill import app
+from jaxfill import app, files
 from jaxfill.lens.recipe import MAX_TOKENS, SKIP_FIRST, WIKITEXT_CONVERGENCE
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _LAYERS_PER_ROW = 12
 def define(values: app.Flags) -> None:
     app.define_model(values)
     flags.DEFINE_string(
-        "out", None, "The lens file to write, such as lens.safetensors.", values, required=True
+        "out", None, "The lens file or bucket URL to write, such as lens.safetensors.", values, required=True
     )
     flags.DEFINE_string(
         "corpus", "builtin", "builtin, wikitext, or a text, JSON, JSONL, CSV, TSV or Parquet file.", values
@@ -42,6 +42,9 @@ def main(values: app.Flags) -> None:
     from jaxfill.lens.fit import fit
     from jaxfill.text.corpus import WIKITEXT_PASSAGES, is_wikitext, load_corpus, passages
 
+    files.path(
+        values.out
+    ).exists()  # Reports a bad URL or missing credentials before a large model has loaded.
     wikitext = is_wikitext(values.corpus)
     prompts = values.prompts or (WIKITEXT_PASSAGES if wikitext else None)
     # Reading what is sure to be needed reports a bad corpus before the model has loaded.

@@ -2,9 +2,8 @@
 
 from absl import flags
 
-from jaxfill import app
+from jaxfill import app, files, processes
 from jaxfill.cli.fit import show_lens
-from jaxfill.files import refuse_existing
 
 ARGUMENTS = "LENS LENS..."
 
@@ -18,7 +17,11 @@ def main(values: app.Flags, paths: list[str]) -> None:
     from jaxfill.lens.lens import Lens
     from jaxfill.lens.merging import merge
 
-    refuse_existing(values.out, values.overwrite)
-    merged = merge(map(Lens.load, paths))
-    merged.save(values.out)
-    show_lens(merged, values.out)
+    def write() -> None:
+        with files.exclusive(values.out, "job"):
+            files.refuse_existing(values.out, values.overwrite)
+            merged = merge(map(Lens.load, paths))
+            merged.save(values.out)
+        show_lens(merged, values.out)
+
+    processes.by_writer(write)

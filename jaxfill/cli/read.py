@@ -4,7 +4,7 @@ import json
 
 from absl import flags
 
-from jaxfill import app
+from jaxfill import app, files, processes
 from jaxfill.cli.prompt_flags import define_prompt, prompt_text
 
 
@@ -25,17 +25,18 @@ def main(values: app.Flags) -> None:
     from jaxfill.lens.reading_text import MOST_SHOWN, reading_tables
     from jaxfill.text.terminal import console, show
 
+    page = values.html and files.path(values.html)
     model, lens = app.load_model_and_lens(values)
     options = app.options(values, "track", "layers", "positions", "top_k")
     if not (values.positions or values.json or values.html):
         options["positions"] = slice(-MOST_SHOWN, None)  # Earlier ones would be read and never shown.
     prompt = prompt_text(values, model)
     reading = read(model, prompt, lens, **options)
-    if values.html:
+    if page:
         from jaxfill.lens.explorer import Explorer
 
         logit = [read(model, prompt, None, **options | {"layers": reading.layers})] if lens else []
-        Explorer(reading, *logit).save(values.html)
+        processes.by_writer(lambda: Explorer(reading, *logit).save(page))
     if values.json:
         print(json.dumps(reading.to_json()))
     else:

@@ -1,8 +1,11 @@
-"""Trains a tuned lens: for each layer, an affine map whose readout predicts the model's own output."""
+"""Trains a tuned lens: for each layer, an affine map whose readout predicts the model's own output.
+
+Run the same command again to resume after a kill.
+"""
 
 from absl import flags
 
-from jaxfill import app
+from jaxfill import app, files
 
 
 def define(values: app.Flags) -> None:
@@ -23,16 +26,17 @@ def define(values: app.Flags) -> None:
         "learning_rate", 0.1, "Adam's highest, in units of the residual's size.", 0, None, values
     )
     flags.DEFINE_integer("seed", 0, "For the held-out split and the order of tokens.", 0, None, values)
-    flags.DEFINE_bool("overwrite", False, "Replace a file that is at --out.", values)
+    flags.DEFINE_bool("overwrite", False, "Replace another file that is at --out.", values)
 
 
 def main(values: app.Flags) -> None:
-    from jaxfill.files import refuse_existing
     from jaxfill.lens.tuned import tune
     from jaxfill.text.corpus import load_corpus
     from jaxfill.text.terminal import show, table
 
-    refuse_existing(values.out, values.overwrite)  # Before a large model has loaded.
+    files.path(
+        values.out
+    ).exists()  # Reports a bad URL or missing credentials before a large model has loaded.
     limit = values.prompts if values.corpus == "wikitext" else None
     texts = load_corpus(values.corpus, limit=limit, column=values.column)
     passed_on = ("prompts", "max_tokens", "layers", "epochs", "learning_rate", "seed", "out", "overwrite")

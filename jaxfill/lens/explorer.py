@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxfill import files
@@ -29,7 +28,7 @@ class Explorer:
         return pages.render("lens/templates/reading.html", [SCRIPT], data=data)
 
     def save(self, path: files.PathLike) -> None:
-        files.write_text(Path(path).expanduser(), self.html())
+        files.write_text(path, self.html())
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.readings))

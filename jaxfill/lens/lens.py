@@ -4,12 +4,12 @@ import dataclasses
 import logging
 import re
 import weakref
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from jaxtyping import Float
 
+from jaxfill import files
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
 from jaxfill.lens.provenance import QUICK_BELOW_TOKENS, Provenance
@@ -39,7 +39,7 @@ class Lens:
 
     @classmethod
     def load(cls, source: PathLike, model: Model | None = None) -> "Lens":
-        """Reads our format or a published `.pt`, from a path or a hub repository, and checks it against `model`."""
+        """Reads our format or a published `.pt`, from a path, a bucket or the hub, and checks it against `model`."""
         from jaxfill.lens.lens_files import load_lens
 
         lens = load_lens(source, None if model is None else model.name)
@@ -49,7 +49,7 @@ class Lens:
         """Writes safetensors or, if the name ends in `.pt`, the published format."""
         from jaxfill.lens.lens_files import save_lens
 
-        save_lens(self, Path(path))
+        save_lens(self, files.path(path))
 
     @property
     def layers(self) -> list[int]:
@@ -145,7 +145,7 @@ class Lens:
 
 def _differ_by_name(fitted_on: str, loaded: str) -> bool:
     """A folder can be called anything, so only a hub id counts. A branch such as `step1000` is another model."""
-    if Path(loaded).expanduser().is_dir():
+    if files.is_remote(loaded) or files.path(loaded).is_dir():
         return False
     branches = {re.sub("^(main|[0-9a-f]{7,40})$", "", name.partition("@")[2]) for name in (fitted_on, loaded)}
     return short_name(fitted_on).casefold() != short_name(loaded).casefold() or len(branches) > 1

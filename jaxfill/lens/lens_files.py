@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import ml_dtypes
 import numpy as np
@@ -11,30 +11,32 @@ import pydantic
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxfill.errors import JaxfillError
-from jaxfill.files import PathLike, replacing
+from jaxfill import files
+from jaxfill.errors import JaxfillError, StorageError
+from jaxfill.files import PathLike
 from jaxfill.lens.lens import Lens
 from jaxfill.lens.provenance import Provenance
 from jaxfill.lens.torch_files import PUBLISHED_SUFFIX, find_published_lens, read_torch_lens, write_torch_lens
 
 FORMAT = "jaxfill-lens"
 VERSION = 1
-_GROUPS = ("jacobians", "contrasts", "biases")
+ARRAY_GROUPS = ("jacobians", "contrasts", "biases")
 TORCH_SUFFIXES = (".pt", ".pth")
+_ArrayName = Annotated[str, pydantic.StringConstraints(pattern=r"^(jacobians|contrasts|biases)\.[0-9]+$")]
 
 
 class _Record(pydantic.BaseModel):
     target_layer: int
     provenance: Provenance
-    checksums: dict[str, str]
+    checksums: Annotated[dict[_ArrayName, str], pydantic.Field(min_length=1)]
 
 
 def load_lens(source: PathLike, model_name: str | None) -> Lens:
-    path = Path(source).expanduser()
+    path = files.path(source)
     if path.is_dir():
         raise JaxfillError(f"{source} is a folder. Give the lens file.")
     if not path.exists():
-        if not isinstance(source, str) or len(path.parts) < 2 or path.parent.exists() or source[0] in "./~":
+        if not isinstance(source, str) or not _could_be_on_hub(source):
             raise JaxfillError(f"There is no lens file {source}.")
         if model_name is None and len(path.parts) == 2:
             raise JaxfillError(
@@ -49,9 +51,14 @@ def load_lens(source: PathLike, model_name: str | None) -> Lens:
     return lens
 
 
+def _could_be_on_hub(source: str) -> bool:
+    path = Path(source)
+    return not (files.is_remote(source) or len(path.parts) < 2 or source[0] in "./~" or path.parent.exists())
+
+
 def save_lens(lens: Lens, path: Path) -> None:
     tensors = {
-        f"{group}.{layer}": array for group in _GROUPS for layer, array in getattr(lens, group).items()
+        f"{group}.{layer}": array for group in ARRAY_GROUPS for layer, array in getattr(lens, group).items()
     }
     _require_finite(tensors, "This lens cannot be saved")
     try:
@@ -59,8 +66,10 @@ def save_lens(lens: Lens, path: Path) -> None:
             _export(lens, path)
         else:
             _write(lens, tensors, path)
-    except (OSError, SafetensorError) as error:
-        raise JaxfillError(f"Cannot write {path}: {error}.") from error
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error}.") from error
 
 
 def _write(lens: Lens, arrays: dict[str, np.ndarray], path: Path) -> None:
@@ -79,21 +88,26 @@ def _write(lens: Lens, arrays: dict[str, np.ndarray], path: Path) -> None:
         "record": record,
         "record_checksum": _checksum(record.encode()),
     }
-    with replacing(path) as scratch:
-        save_file(tensors, scratch, header)
+    with files.replacing(path) as scratch:
+        try:
+            save_file(tensors, scratch, header)
+        except SafetensorError as error:
+            raise files.os_error(error) from error
 
 
 def read_lens_file(path: Path) -> Lens:
     try:
-        with safe_open(path, "numpy") as file:
+        with files.local_copy(path) as local, safe_open(local, "numpy") as file:
             record = _read_record(file.metadata() or {}, path)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except StorageError:
+        raise
     except (SafetensorError, OSError, TypeError) as error:
         raise JaxfillError(f"{path} is not a readable lens file ({error}).") from error
     for name in sorted(tensors.keys() | record.checksums.keys()):
         if name not in tensors or _tensor_checksum(tensors[name]) != record.checksums.get(name):
             raise JaxfillError(f"{path} is damaged: {name} does not match its checksum.")
-    groups: dict[str, Any] = {group: {} for group in _GROUPS}
+    groups: dict[str, Any] = {group: {} for group in ARRAY_GROUPS}
     for name in record.checksums:
         group, layer = name.split(".")
         groups[group][int(layer)] = tensors.pop(name).astype(np.float32, copy=False)
@@ -109,7 +123,14 @@ def _read_record(header: dict[str, str], path: Path) -> _Record:
         )
     if _checksum(header.get("record", "").encode()) != header.get("record_checksum"):
         raise JaxfillError(f"{path} is damaged: its provenance does not match its checksum.")
-    return _Record.model_validate_json(header["record"])
+    try:
+        return _Record.model_validate_json(header["record"])
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise JaxfillError(
+            f"{path} records what this jaxfill cannot read ({'.'.join(map(str, first['loc']))}: {first['msg']}). "
+            "If a newer one wrote it, upgrade."
+        ) from error
 
 
 def _export(lens: Lens, path: Path) -> None:

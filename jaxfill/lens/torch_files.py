@@ -17,9 +17,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxfill import hub
-from jaxfill.errors import JaxfillError
-from jaxfill.files import PathLike, replacing
+from jaxfill import files, hub
+from jaxfill.errors import JaxfillError, StorageError
+from jaxfill.files import PathLike
 from jaxfill.text.display import visible
 
 MAX_PICKLE_BYTES = 16 * 2**20  # The pickle holds no tensor data, and is a few kilobytes in real lenses.
@@ -49,8 +49,9 @@ class TorchLens:
 
 def read_torch_lens(path: PathLike) -> TorchLens:
     """Reads a finished lens, or a fit checkpoint as the mean over the prompts that it has done."""
-    path = Path(path)
-    stored = _unpickle(path)
+    path = files.path(path)
+    with files.local_copy(path) as local:
+        stored = _unpickle(local, path)
     if not isinstance(stored, dict) or not {"J", "jacobian_sum"} & stored.keys():
         raise JaxfillError(f"{path} is not a Jacobian lens: it has neither 'J' nor 'jacobian_sum'.")
     notes = _notes(stored)
@@ -96,7 +97,7 @@ def write_torch_lens(
         },
     }
     try:
-        with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        with files.replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
 
             def store(name: str, data: bytes) -> None:
                 archive.writestr(zipfile.ZipInfo(f"lens/{name}"), data)  # Undated, so files are repeatable.
@@ -106,8 +107,10 @@ def write_torch_lens(
             for layer, matrix in zip(layers, matrices, strict=True):
                 store(f"data/{layer}", matrix.astype(dtype).tobytes())
             store("version", b"3\n")
+    except StorageError:
+        raise
     except OSError as error:
-        raise JaxfillError(f"Cannot write {path}: {error.strerror}.") from error
+        raise StorageError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def find_published_lens(spec: str, model_name: str) -> Path:
@@ -154,11 +157,11 @@ def _file_for_model(repo: str, model: str) -> str:
     )
 
 
-def _unpickle(path: Path) -> Any:
+def _unpickle(local: Path, path: Path) -> Any:
     import ptloader
 
     try:
-        file = path.open("rb")
+        file = local.open("rb")
     except OSError as error:
         raise JaxfillError(f"Cannot read {path}: {error.strerror}.") from error
     try:

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Generator, Iterable, Sequence
 
 import jax
 import numpy as np
@@ -13,10 +13,12 @@ import psutil
 from jaxtyping import Float, Int
 
 import jaxfill
+from jaxfill import files, processes
 from jaxfill.errors import JaxfillError
-from jaxfill.files import PathLike, refuse_existing
+from jaxfill.files import PathLike
 from jaxfill.lens.lens import Lens
 from jaxfill.lens.lens_files import TORCH_SUFFIXES
+from jaxfill.lens.merging import difference
 from jaxfill.lens.provenance import Estimator, Provenance, Tuning
 from jaxfill.lens.readout import transport
 from jaxfill.lens.running_mean import prompt_hash
@@ -58,6 +60,7 @@ def tune(
 
     It takes the first `prompts` distinct `texts` (default: the built-in corpus), each cut to `max_tokens` (default:
     128), and holds out a tenth. `lens.provenance.tuning` has each layer's KL on those, before and after training.
+    With `out`, the same call after a kill keeps the layers that were finished.
     """
     last, context = model.config.layers - 1, model.config.context
     sources = list(range(last)) if layers is None else sorted(resolve_layers(layers, model.config.layers))
@@ -78,37 +81,54 @@ def tune(
     order = np.concatenate([rng.permutation(tokens - SKIP_FIRST * kept) for _ in range(epochs)])
     steps = np.resize(order, (-(-len(order) // BATCH_TOKENS), BATCH_TOKENS))
 
-    with _claimed(out, overwrite):
-        lens, before, after = _train(model, rows, sources, steps, learning_rate, progress)
-        made = Provenance(
-            model=model.name,
-            fingerprint=model.origin.fingerprint,
-            estimator=Estimator(
-                rule="tuned",
-                max_tokens=max_tokens,
-                skip_first=SKIP_FIRST,
-                dtype=model.dtype.name,
-                quantized=model.origin.quantized,
-            ),
-            corpus=corpus_name or ("builtin" if texts is None else "given texts"),
-            prompts=kept,
+    planned = Provenance(
+        model=model.name,
+        fingerprint=model.origin.fingerprint,
+        estimator=Estimator(
+            rule="tuned",
+            max_tokens=max_tokens,
             skip_first=SKIP_FIRST,
-            prompt_hashes=tuple(map(prompt_hash, rows[:kept])),
-            tokens=tokens,
-            software={"jaxfill": jaxfill.__version__, "jax": jax.__version__},
-            tuning=Tuning(
-                epochs=epochs,
-                steps=len(steps),
-                learning_rate=learning_rate,
-                seed=seed,
-                held_out_hashes=tuple(map(prompt_hash, rows[kept:])),
-                logit_lens_kl=before,
-                held_out_kl=after,
-            ),
+            dtype=model.dtype.name,
+            quantized=model.origin.quantized,
+        ),
+        corpus=corpus_name or ("builtin" if texts is None else "given texts"),
+        prompts=kept,
+        skip_first=SKIP_FIRST,
+        prompt_hashes=tuple(map(prompt_hash, rows[:kept])),
+        tokens=tokens,
+        finished=False,
+        software={"jaxfill": jaxfill.__version__, "jax": jax.__version__},
+        tuning=Tuning(
+            epochs=epochs,
+            steps=len(steps),
+            learning_rate=learning_rate,
+            seed=seed,
+            held_out_hashes=tuple(map(prompt_hash, rows[kept:])),
+            logit_lens_kl={},
+            held_out_kl={},
+        ),
+    )
+    if out is not None and files.path(out).suffix.lower() in TORCH_SUFFIXES:
+        raise JaxfillError("A .pt file cannot hold a tuned lens. Choose a name such as tuned.safetensors.")
+    lens, saved = Lens({}, last, planned), None if out is None else SavedFit(out)
+    with saved.exclusive() if saved else contextlib.nullcontext():
+        if saved:
+            lens = saved.stored(functools.partial(_objection, lens, sources), overwrite) or lens
+        if not lens.provenance.finished:
+            trained = _train(model, lens, rows, sources, steps, progress)
+            with contextlib.closing(trained):
+                while not lens.provenance.finished:
+                    lens = next(trained)
+                    if saved and not lens.provenance.finished:
+                        saved.save_state(lambda: lens, now=True)  # noqa: B023  Called at once.
+            if saved:
+                saved.finish(lens)
+    tuning = _tuning(lens)
+    if worse := [layer for layer in sources if tuning.held_out_kl[layer] >= tuning.logit_lens_kl[layer]]:
+        logger.warning(
+            "On held-out text, layers %s are no better than the logit lens. Use more text or a lower learning rate.",
+            worse,
         )
-        lens = dataclasses.replace(lens, provenance=made)
-        if out is not None:
-            lens.save(Path(out).expanduser())
     return lens.bound_to(model)
 
 
@@ -127,42 +147,49 @@ def _distinct_prompts(model: Model, texts: Iterable, count: int | None, max_toke
     return list(rows.values())
 
 
-@contextlib.contextmanager
-def _claimed(out: PathLike | None, overwrite: bool) -> Iterator[None]:
-    """Shows before the work that `out` can be written."""
-    if out is None:
-        yield
-        return
-    if Path(out).suffix.lower() in TORCH_SUFFIXES:
-        raise JaxfillError("A .pt file cannot hold a tuned lens. Choose a name such as tuned.safetensors.")
-    with SavedFit(out).exclusive():
-        refuse_existing(out, overwrite)
-        yield
+def _tuning(lens: Lens) -> Tuning:
+    assert lens.provenance.tuning is not None
+    return lens.provenance.tuning
+
+
+def _objection(empty: Lens, sources: list[int], stored: Lens, is_output: bool) -> str | None:
+    """A saved state has the first layers, and not all of them."""
+    expected = sources if is_output else sources[: min(len(stored.layers), len(sources) - 1)]
+    layers = dict.fromkeys(expected, np.empty(0))
+    if found := difference(stored, dataclasses.replace(empty, jacobians=layers)):
+        return found
+    ours, theirs = _tuning(empty), _tuning(stored)
+    for name in ("epochs", "learning_rate", "seed"):
+        if getattr(theirs, name) != getattr(ours, name):
+            return f"{name} is {getattr(theirs, name)} in one and {getattr(ours, name)} in the other"
+    prompts = [(lens.provenance.prompt_hashes, _tuning(lens).held_out_hashes) for lens in (empty, stored)]
+    if prompts[0] != prompts[1]:
+        return f"the prompts differ (it has {stored.provenance.prompts} from {stored.provenance.corpus})"
+    logger.info("%d of the %d layers are tuned already.", len(stored.layers), len(sources))
+    return None
 
 
 def _train(
     model: Model,
+    lens: Lens,
     rows: list[np.ndarray],
     sources: list[int],
     steps: Int[np.ndarray, "step token"],
-    learning_rate: float,
     show: bool,
-) -> tuple[Lens, dict[int, float], dict[int, float]]:
-    """The lens, and each layer's KL before and after on the tokens that come after those in `steps`."""
-    last, split = model.config.layers - 1, steps.max() + 1
-    residuals = dict(zip([*sources, last], _residuals(model, rows, [*sources, last]), strict=True))
+) -> Generator[Lens, None, None]:
+    """Adds the layers that `lens` lacks, a group at a time. The tokens after those in `steps` are held out."""
+    last, split, rate = model.config.layers - 1, steps.max() + 1, _tuning(lens).learning_rate
+    missing = sources[len(lens.layers) :]
+    residuals = dict(zip([*missing, last], _residuals(model, rows, [*missing, last]), strict=True))
     trained_on = {layer: array[:split] for layer, array in residuals.items()}
     held_out = {layer: array[split:] for layer, array in residuals.items()}
     free = free_memory_each(model.mesh)
     together = max(free // (_COPIES_IN_TRAINING * 4 * model.config.embed**2), 1)
-    lens = Lens({}, last)
-    before: dict[int, float] = {}
-    after: dict[int, float] = {}
     with progress_bar("Tuning", len(steps), "step", show=show) as bar:
-        for group in (sources[start : start + together] for start in range(0, len(sources), together)):
+        for group in (missing[start : start + together] for start in range(0, len(missing), together)):
             inputs = [trained_on[layer] for layer in group]
             translators = train(
-                model, inputs, trained_on[last], steps, learning_rate, lambda n: bar.update(n / len(sources))
+                model, inputs, trained_on[last], steps, rate, lambda n: bar.update(n / len(missing))
             )
             for layer, translator in zip(group, translators, strict=True):
                 lens.jacobians[layer], lens.biases[layer] = translator.affine()
@@ -171,14 +198,10 @@ def _train(
             divergences = mean_divergences(model, read, held_out[last], BATCH_TOKENS)
             if not np.isfinite(divergences).all():
                 raise JaxfillError("The tuned lens is not finite. Try a lower learning rate, or float32.")
-            before |= dict(zip(group, divergences[0::2], strict=True))
-            after |= dict(zip(group, divergences[1::2], strict=True))
-    if worse := [layer for layer in sources if after[layer] >= before[layer]]:
-        logger.warning(
-            "On held-out text, layers %s are no better than the logit lens. Use more text or a lower learning rate.",
-            worse,
-        )
-    return lens, before, after
+            _tuning(lens).logit_lens_kl.update(zip(group, map(float, divergences[0::2]), strict=True))
+            _tuning(lens).held_out_kl.update(zip(group, map(float, divergences[1::2]), strict=True))
+            made = lens.provenance.model_copy(update={"finished": group[-1] == sources[-1]})
+            yield dataclasses.replace(lens, provenance=made)
 
 
 def _residuals(
@@ -187,7 +210,8 @@ def _residuals(
     """All are kept on the host, so that even a streamed model runs over the text only once."""
     starts = np.cumsum([0, *(len(row) - SKIP_FIRST for row in rows)])
     shape = (len(layers), int(starts[-1]), model.config.embed)
-    needed, free = np.prod(shape) * model.dtype.itemsize, psutil.virtual_memory().available
+    needed = np.prod(shape) * model.dtype.itemsize
+    free = min(processes.from_each(psutil.virtual_memory().available))
     if needed > free * 0.75:
         raise JaxfillError(
             f"The residuals of {shape[1]:,} tokens at {len(layers)} layers take {needed / 1e9:.1f} GB, and "

@@ -174,8 +174,8 @@ def test_a_quantized_dense_model_runs_and_takes_its_sources_lens(tmp_path, cli):
     lens = jaxfill.fit(jaxfill.load(source), list(ids), skip_first=2)
     lens.bound_to(model)
     (out / "config.json").write_text(json.dumps(config | {"rope_theta": 5.0}))
-    with pytest.raises(JaxfillError, match="theta"):
-        lens.bound_to(jaxfill.load(out))
+    with pytest.raises(JaxfillError, match="config.json is damaged"):
+        jaxfill.load(out)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

@@ -16,6 +16,7 @@ from jaxfill.checkpoints.checkpoint import open_checkpoint
 from jaxfill.checkpoints.convert import convert
 from jaxfill.errors import JaxfillError
 from tests.checkpoints.stored import arrays, assert_same_bits
+from tests.killing import room_for
 from tests.tiny import CONFIGS, write_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -26,13 +27,13 @@ KILLED_IN_LAYER_1 = """
 import os, runpy, signal
 from jaxfill.checkpoints import zarr_arrays
 
-def write_then_die(folder, *arguments, write=zarr_arrays.write_array):
-    checksum = write(folder, *arguments)
+def write_then_die(folder, *arguments, write=zarr_arrays.write_slab):
+    written = write(folder, *arguments)
     if folder.name.startswith("layers.1.mlp.experts"):
         os.kill(os.getpid(), signal.SIGKILL)
-    return checksum
+    return written
 
-zarr_arrays.write_array = write_then_die
+zarr_arrays.write_slab = write_then_die
 runpy.run_path("conversion/convert_hf.py", run_name="__main__")
 """
 
@@ -77,12 +78,12 @@ def test_a_killed_conversion_never_opens_and_resumes_to_the_same_files(source, t
     assert differing <= {"_CHECKPOINT_METADATA", "commit_success.txt"}  # Orbax notes the time and path there.
 
 
-def test_opening_does_not_import_orbax(pristine):
+def test_opening_imports_neither_orbax_nor_a_buckets_libraries(pristine):
     program = (
         "import sys, jaxfill; jaxfill.load(sys.argv[1], stream=True); "
-        "print([name for name in ('orbax.checkpoint', 'tensorstore') if name in sys.modules])"
+        "print([name for name in ('orbax.checkpoint', 'tensorstore', 'upath') if name in sys.modules])"
     )
-    assert python(program, pristine).stdout.strip() == "['tensorstore']"
+    assert python(program, pristine).stdout.strip() == "[]"
 
 
 def test_repeating_a_finished_conversion_changes_nothing_even_from_a_copy(source, out, tmp_path, cli):
@@ -138,11 +139,10 @@ def test_damage_is_named_and_converting_again_repairs_it(harm, noticed_by, sourc
 
 
 def test_a_write_that_went_wrong_is_caught_by_reading_it_back(source, tmp_path, monkeypatch):
-    def write_other_numbers(folder, array, by_columns, write=zarr_arrays.write_array):
-        write(folder, array[()][::-1], by_columns)
-        return zarr_arrays.checksum(array)
+    def write_other_numbers(folder, layout, number, values, write=zarr_arrays.write_slab):
+        return write(folder, layout, number, values[::-1])
 
-    monkeypatch.setattr(zarr_arrays, "write_array", write_other_numbers)
+    monkeypatch.setattr(zarr_arrays, "write_slab", write_other_numbers)
     with pytest.raises(JaxfillError, match="checksum differs"):
         convert(source, tmp_path)
     assert not (tmp_path / "jaxfill.json").exists()
@@ -154,7 +154,20 @@ def test_a_write_that_went_wrong_is_caught_by_reading_it_back(source, tmp_path, 
         (lambda values: values.update(version=2, parts=[]), "version 2.*Upgrade jaxfill"),
         (lambda values: values.update(format="other"), "not the manifest"),
         (lambda values: values.pop("source"), "damaged at source"),
-        (lambda values: values["parts"].pop("layer_001"), r"layers\.1\.\S+ is missing"),
+        (lambda values: values.update(quantize="int4"), "does not match its checksum"),
+        (
+            lambda values: (values.pop("checksum"), values["parts"].pop("layer_001")),
+            r"layers\.1\.\S+ is missing",
+        ),
+        (lambda values: values["parts"].update({"..": values["parts"]["ends"]}), r"damaged at parts\.\.\."),
+        (lambda values: values["parts"]["ends"]["tensors"].update({"/etc": {}}), "damaged at .*/etc"),
+        (
+            lambda values: values["parts"]["ends"]["tensors"]["norm.weight"]["files"].update(
+                {"a/../../b": 1}
+            ),
+            "at .*a/",
+        ),
+        (lambda values: values["source"]["small_files"].update({"../config.json": 1}), "damaged at source"),
     ],
 )
 def test_a_manifest_that_cannot_be_used_gets_a_clear_message(change, message, out):
@@ -163,6 +176,37 @@ def test_a_manifest_that_cannot_be_used_gets_a_clear_message(change, message, ou
     (out / "jaxfill.json").write_text(json.dumps(values))
     with pytest.raises(JaxfillError, match=message):
         open_checkpoint(out)
+
+
+def test_a_manifest_of_the_first_release_opens_and_counts_as_complete(source, out):
+    values = json.loads((out / "jaxfill.json").read_bytes())
+    del values["checksum"]
+    for part in values["parts"].values():
+        for tensor in part["tensors"].values():
+            del tensor["chunk_crc32c"]
+    (out / "jaxfill.json").write_text(json.dumps(values))
+    assert_same_bits(arrays(out), arrays(source))
+    assert convert(source, out).written == ()
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_a_changed_small_file_is_named_and_converting_again_repairs_it(name, source, out):
+    (out / name).write_bytes((out / name).read_bytes().replace(b"1", b"3", 1))
+    with pytest.raises(JaxfillError, match=f"{name} is damaged"):
+        open_checkpoint(out)
+    assert convert(source, out).written == ()
+    assert open_checkpoint(out).host.config == open_checkpoint(source).host.config
+
+
+def test_running_out_of_room_keeps_the_finished_parts(source, out):
+    shutil.rmtree(out / "layer_001")
+    with (
+        room_for((out / "jaxfill.json").stat().st_size),
+        pytest.raises(JaxfillError, match="layer_001.*Make room"),
+    ):
+        convert(source, out)
+    assert convert(source, out).written == ("layer_001",)
+    assert_same_bits(arrays(out), arrays(source))
 
 
 def test_a_copy_without_its_manifest_does_not_open(out):

@@ -145,7 +145,7 @@ def test_a_folder_needs_only_those_shards_and_a_cut_one_is_named(tmp_path):
     (folder / "part-1.safetensors").unlink()
     assert load_ends(folder).vocab == tiny.VOCAB
     (folder / "part-4.safetensors").write_bytes((folder / "part-4.safetensors").read_bytes()[:-9])
-    with pytest.raises(JaxfillError, match="part-4.safetensors is missing or damaged"):
+    with pytest.raises(JaxfillError, match="part-4.safetensors is damaged or incomplete"):
         load_ends(folder)
 
 

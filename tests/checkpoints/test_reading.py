@@ -1,5 +1,6 @@
 """Finding the tensors in a Hugging Face folder."""
 
+import hashlib
 import json
 
 import ml_dtypes
@@ -168,3 +169,20 @@ def test_unusable_weight_files_get_a_clear_message(harm, message, tmp_path):
     harm(write_checkpoint(tmp_path, CONFIGS["llama"]) / "model.safetensors")
     with pytest.raises(JaxfillError, match=message):
         open_checkpoint(tmp_path)
+
+
+def test_weights_in_the_hubs_cache_are_hashed_once_and_again_after_a_write(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_, **__: tmp_path)
+    weights = write_checkpoint(tmp_path / "snapshots" / "commit", CONFIGS["llama"]) / "model.safetensors"
+    content = weights.read_bytes()
+    (tmp_path / "blobs").mkdir()
+    blob = weights.rename(tmp_path / "blobs" / hashlib.sha256(content).hexdigest())
+    weights.symlink_to(f"../../blobs/{blob.name}")
+    hashed, digest = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *arguments: hashed.append(1) or digest(*arguments))
+    for _ in range(2):
+        open_checkpoint(weights.parent)
+    assert len(hashed) == 1
+    blob.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    with pytest.raises(JaxfillError, match=f"SHA-256 is not the hub's. Delete .*{blob.name}"):
+        open_checkpoint(weights.parent)

@@ -149,3 +149,30 @@ def test_the_command_writes_the_lens_and_shows_its_held_out_kl(tiny_folder, tiny
     assert all(f"{value:.3f}" in shown for value in tuning.held_out_kl.values())
     with pytest.raises(JaxfillError, match="exists already"):
         tune(tiny_model("llama"), PROMPTS, out=out)
+
+
+def test_an_interrupted_tuning_keeps_its_finished_layers_and_a_finished_one_is_not_repeated(
+    model, tuned, tmp_path, monkeypatch
+):
+    out, trained = tmp_path / "tuned", []
+
+    def train(*arguments):
+        trained.append(len(arguments[1]))
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        return tuned_training.train(*arguments)
+
+    monkeypatch.setattr("jaxfill.lens.tuned.train", train)
+    monkeypatch.setattr("jaxfill.lens.tuned.free_memory_each", lambda _: 0)
+    with pytest.raises(KeyboardInterrupt):
+        tune(model, PROMPTS, epochs=2, out=out)
+    with pytest.raises(JaxfillError, match="tuned.partial .* epochs is 2 in one and 3"):
+        tune(model, PROMPTS, epochs=3, out=out)
+    for _ in range(2):
+        resumed = tune(model, PROMPTS, epochs=2, out=out)
+        assert trained == [1, 1, 1, 1]
+        assert resumed.provenance.tuning.held_out_kl == pytest.approx(
+            tuned.provenance.tuning.held_out_kl, rel=1e-3
+        )
+        np.testing.assert_allclose(resumed.jacobians[0], tuned.jacobians[0], atol=1e-3)
+    assert not (tmp_path / "tuned.partial").exists()
