@@ -23,6 +23,8 @@ from jaxfill.models.selection import bucket
 
 _LOGITS_PER_CALL = {"cpu": 2**25}
 _ACCELERATOR_LOGITS_PER_CALL = 2**28
+_MOST_COMPARED = 16
+_FLAT_IF_TIED = 1024  # Tokens. Looking at these alone saves two passes over the vocabulary.
 
 
 class Scores(NamedTuple):
@@ -114,15 +116,28 @@ def _score(
     top_logits, top_tokens = jax.lax.top_k(logits, top_k)
 
     def count_above(pool: Array, ids: Array) -> Array:
-        def count(row: tuple[Array, Array]) -> Array:
-            return (row[0] > row[1][:, None]).sum(-1, dtype=jnp.int32)
-
         rows = pool, jnp.take_along_axis(logits, ids, axis=1)
         # On a CPU, XLA stores all the comparisons before it adds them up, so it gets a row at a time.
+        by_row = _count_by_search if pool is logits and ids.shape[1] > _MOST_COMPARED else _count
         return jax.lax.platform_dependent(
-            rows, cpu=functools.partial(jax.lax.map, count), default=jax.vmap(count)
+            rows, cpu=functools.partial(jax.lax.map, by_row), default=jax.vmap(_count)
         )
 
     # Not `top_logits[:, 0]`: slicing that makes XLA sort the whole vocabulary, which is 20 times slower.
-    finite = jnp.isfinite(logits.sum(-1)) & (logits.max(-1) > logits.min(-1))
+    varied = top_logits.max(-1) > logits[:, :_FLAT_IF_TIED].min(-1)
+    finite = jnp.isfinite(logits.sum(-1)) & varied
     return finite, top_tokens, top_logits, count_above(logits, tokens), count_above(top_logits, screened)
+
+
+def _count(row: tuple[Array, Array]) -> Array:
+    """How many of a pool of logits are above each of some others."""
+    pool, own = row
+    return (pool > own[:, None]).sum(-1, dtype=jnp.int32)
+
+
+def _count_by_search(row: tuple[Array, Array]) -> Array:
+    """The same, in time that grows with the logarithm of their number."""
+    pool, own = row
+    ordered = jnp.sort(own)
+    exceeding = jnp.bincount(jnp.searchsorted(ordered, pool, method="scan_unrolled"), length=len(own) + 1)
+    return (len(pool) - exceeding.cumsum())[jnp.searchsorted(ordered, own)].astype(jnp.int32)
