@@ -28,7 +28,7 @@ from jaxfill.errors import JaxfillError
 
 logger = logging.getLogger(__name__)
 
-COORDINATOR, COUNT, INDEX = "JAXFILL_COORDINATOR", "JAXFILL_PROCESSES", "JAXFILL_PROCESS"
+VARIABLES = COORDINATOR, COUNT, INDEX = "JAXFILL_COORDINATOR", "JAXFILL_PROCESSES", "JAXFILL_PROCESS"
 LOOPBACK = "127.0.0.1"
 STOPPED, LOST = 128 + signal.SIGTERM, 128 + signal.SIGABRT  # LOST is how JAX ends those who outlive a peer.
 SAVING_SECONDS = 25  # After SIGTERM. Schedulers allow 30.
@@ -50,7 +50,7 @@ class Place(NamedTuple):
 
 def place() -> Place | None:
     """This process's place in a job of several, from the environment."""
-    size, index, address = (os.environ.get(name, "").strip() for name in (COUNT, INDEX, COORDINATOR))
+    address, size, index = (os.environ.get(name, "").strip() for name in VARIABLES)
     if not (size or index or address):
         return None
     if not size.isdecimal() or int(size) < 1:

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 # A package imports only from those in earlier rows.
 ROOMS = [
     {"quant", "text"},
-    {"models"},
+    {"models", "launching"},
     {"checkpoints", "lens"},
     {"planning", "experiments"},
     {"report"},

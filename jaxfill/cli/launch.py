@@ -94,7 +94,9 @@ def _define_kubernetes(values: app.Flags) -> None:
 def _define_local(values: app.Flags) -> None:
     _define_job(values, 0)
     flags.DEFINE_list("hosts", [], "Start one process on each of these, through ssh.", values)
+    flags.register_validator("hosts", all, "has an empty name", values)
     flags.DEFINE_string("ssh", "ssh", "The ssh command, such as 'ssh -p 2222'.", values)
+    flags.register_validator("ssh", lambda text: bool(text.strip()), "is empty", values)
     about = "HOST:PORT, by which the others reach the first host. By default, its name and a random port."
     flags.DEFINE_string("coordinator", None, about, values)
     flags.DEFINE_list("forward", [], "Variables to copy to the hosts unseen, such as HF_TOKEN.", values)
@@ -158,10 +160,10 @@ def _check_job(job: Job, theirs: app.Flags) -> None:
         from jaxfill.models.mesh import parse_mesh
 
         needed = math.prod(parse_mesh(theirs.mesh).values())
+        if needed % job.nodes:
+            raise JaxfillError(f"{job.nodes} nodes cannot share the {needed} devices of --mesh equally.")
         if job.gpus and needed > job.nodes * job.gpus:
-            raise JaxfillError(
-                f"--mesh={theirs.mesh} needs {needed} GPUs, but the job has {job.nodes * job.gpus}."
-            )
+            raise JaxfillError(f"--mesh needs {needed} GPUs, but the job has {job.nodes * job.gpus}.")
 
 
 def _request(values: app.Flags, job: Job) -> Request:

@@ -81,7 +81,7 @@ def _leave_to_the_first(name: str) -> None:
         app.fail(name, str(error))
     if place and place.process:
         sys.exit(0)
-    for variable in (processes.COORDINATOR, processes.COUNT, processes.INDEX):
+    for variable in processes.VARIABLES:
         os.environ.pop(variable, None)
 
 

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 from collections.abc import Iterable, Mapping, Sequence
 
+from jaxfill import processes
 from jaxfill.errors import JaxfillError
 from jaxfill.text.display import visible
 
@@ -52,7 +53,7 @@ def refuse_secrets(texts: Iterable[str]) -> None:
 def parse_environment(settings: Iterable[str]) -> dict[str, str]:
     environment = parse_pairs(settings, "--env")
     for name, value in environment.items():
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name.startswith("JAXFILL_"):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in processes.VARIABLES:
             raise JaxfillError(f"--env cannot set {name!r}.")
         if _is_secret(name, value):
             raise _exposed(f"the value of {name}")
@@ -78,7 +79,7 @@ def parse_time(text: str) -> int:
 
 def shell_word(text: str) -> str:
     """One line of bash. sbatch refuses a script that has a CRLF, and a terminal would act on an escape."""
-    if visible(text) == text and not re.search("[\udc80-\udcff]", text):
+    if visible(text) == text:
         return shlex.quote(text)
     plain = set(range(0x20, 0x7F)) - set(b"\\'")
     return (
@@ -100,7 +101,10 @@ def submit(command: Sequence[str], text: str) -> str:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and len(value) >= _SHORTEST_SECRET
+    """The path of a key's file is no secret."""
+    return (
+        bool(_SECRET_NAME.search(name)) and len(value) >= _SHORTEST_SECRET and not os.access(value, os.F_OK)
+    )
 
 
 def _exposed(what: str) -> JaxfillError:
