@@ -107,6 +107,7 @@ class GroupedQueryAttention(Attention):
         # Decoding on a CPU: multiplying by the other groups' zeros is quicker than transposing the cache.
         keys, values = (part.reshape(batch, -1, groups * dim) for part in self.expand(entries))
         own = np.repeat(np.eye(groups, dtype=bool), heads // groups, axis=0)[..., None]
+        queries = jax.lax.optimization_barrier(queries)  # Or they are rotated again for each group.
         spread = jnp.where(own, queries[:, 0, :, None], 0).reshape(batch, heads, -1)
         products = jax.lax.optimization_barrier(einsum("bke,bhe->bkh", keys, spread))
         pattern = self.pattern(products.mT[:, :, None], positions)

@@ -12,7 +12,7 @@ from jaxfill.models.prompts import Prompts
 from jaxfill.models.selection import resolve
 
 # Past these sizes a batch of resident weights runs no faster.
-_RESIDENT_TOKENS = {"cpu": 3072}
+_RESIDENT_TOKENS = {"cpu": 2048}
 _ACCELERATOR_TOKENS = 32768
 _USUAL_GROUPS = 8  # Of prompts with one padded length.
 

@@ -1,6 +1,8 @@
-"""The host memory that this process can still take. Slurm and Kubernetes limit it through a control group."""
+"""This process's share of the host's memory."""
 
 import contextlib
+import ctypes
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,9 +10,20 @@ import psutil
 
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
+# mallopt's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. The last is at the most that glibc allows.
+_MALLOC_SETTINGS = {-1: 128 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}
+
 
 def available() -> int:
+    """What it can still take. Slurm and Kubernetes limit that through a control group."""
     return max(min([psutil.virtual_memory().available, *_room_in_groups()]), 0)
+
+
+def keep_freed_pages() -> None:
+    """Lets glibc reuse one call's scratch memory for the next. Faulting it in takes a fifth of a decoding step."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def _room_in_groups() -> Iterator[int]:

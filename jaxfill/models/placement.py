@@ -17,6 +17,7 @@ from jaxfill.errors import JaxfillError
 from jaxfill.models.block import Block
 from jaxfill.models.decoder import Decoder, Layers, ResidentLayers
 from jaxfill.models.host import HostModel, stacked
+from jaxfill.models.host_memory import keep_freed_pages
 from jaxfill.models.layers import Embedding, Linear, Unembedding
 from jaxfill.models.mesh import MeshShape, dividing_axes, on_cpu
 from jaxfill.models.moe import Experts
@@ -135,6 +136,7 @@ class Placement:
         """All of them, in the form that runs fastest on this mesh. Calls `done` after each."""
         if self.mesh.size > 1 or not on_cpu(self.mesh):
             return ResidentLayers(tuple(self.put_stack(run, done) for run in host.runs))
+        keep_freed_pages()
         with ThreadPoolExecutor(
             _READERS
         ) as readers:  # Widening weights is most of the work, and NumPy shares it out.
