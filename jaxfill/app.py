@@ -9,6 +9,7 @@ import io
 import logging
 import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from types import ModuleType
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 Flags = flags.FlagValues
 HELP_FLAGS = ("-h", "--help")
 _LONGEST_RANGE = 2**20
+# Most errors strike every process. If the writer reports one within this time, the job ends and it is shown once.
+_WRITERS_TURN_SECONDS = 6
 
 
 def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
@@ -61,6 +64,8 @@ def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again at exit.
     except (JaxfillError, OSError) as error:
+        if not processes.is_writer():
+            time.sleep(_WRITERS_TURN_SECONDS)
         fail(name, str(error))
     except KeyboardInterrupt:
         fail(name, "Interrupted.", status=130)

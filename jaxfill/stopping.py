@@ -58,6 +58,10 @@ def on_sigterm() -> Iterator[None]:
     previous, sys.unraisablehook = signal.signal(signal.SIGTERM, _note), signal_again
     try:
         yield
+    except SystemExit as stop:
+        if stop.code == STATUS:  # Another process of the job has stopped, and this one was waiting for it.
+            raise Stopped from stop
+        raise
     except Exception as error:
         # An extension's import turns `Stopped` into ImportError, and a collective fails if a peer has stopped.
         if _state.signalled and (_state.raised or processes.count() > 1):

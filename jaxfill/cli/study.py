@@ -98,8 +98,8 @@ def _study(
         try:
             result = carry_out(dataclasses.replace(plan, job=job.name), model, lens)
         except (JaxfillError, OSError) as error:
-            if isinstance(error, out_of_memory.OutOfMemory) and processes.count() > 1:
-                raise
+            if isinstance(error, out_of_memory.OutOfMemory | OSError) and processes.count() > 1:
+                raise  # These too may be one host's alone.
             logger.warning("Leaving out %s: %s", title, error)
             failures.append(f"{title} on {name}: {error}")
         else:

@@ -60,7 +60,7 @@ def attempt(
     with holding(folder):
         stored = processes.by_writer(lambda: _begin(folder, header, code, flags, overwrite, job))
         try:
-            yield stored and Run(**stored)
+            yield Run(**stored) if stored else None
         except Exception:
             # With nothing measured, the settings that failed must not stand in the way of better ones.
             with contextlib.suppress(OSError):
@@ -77,8 +77,7 @@ def store(folder: Path, run: Run) -> None:
         staging = folder / MEASURING
         # A copy is moved, so that until the attempt ends a restart can tell that the run is its own job's.
         files.write_bytes(staging / HISTORY, (staging / STARTED).read_bytes())
-        kept = {each.name for each in staging.iterdir() if not each.name.startswith(".")}
-        runs.write_run(folder, run, MEASURING, kept - {JOURNAL, STARTED, runs.RECORDS})
+        runs.write_run(folder, run, MEASURING, _names(staging) - {JOURNAL, STARTED, runs.RECORDS})
         files.remove(staging / JOURNAL)
 
     processes.by_writer(write)
@@ -131,8 +130,12 @@ def _end(folder: Path) -> None:
 
 
 def _has_work(staging: Path) -> bool:
-    entries = [each for each in staging.iterdir() if each.name != STARTED]
-    return any(each.name != JOURNAL or any(each.iterdir()) for each in entries)
+    return any(name != JOURNAL or _names(staging / JOURNAL) for name in _names(staging) - {STARTED})
+
+
+def _names(folder: Path) -> set[str]:
+    """Without locks and scratch files."""
+    return {each.name for each in folder.iterdir() if not each.name.startswith(".")}
 
 
 def _refuse_other(folder: Path, experiment: str, settings: Mapping[str, Any]) -> None:
@@ -143,7 +146,7 @@ def _refuse_other(folder: Path, experiment: str, settings: Mapping[str, Any]) ->
             kind, stored = "an unfinished run", runs.read_checked(started)
         else:
             return
-        theirs = {"experiment": stored.get("experiment")} | stored["settings"]
+        theirs = {"experiment": stored.get("experiment", experiment)} | stored["settings"]
         if found := next(_differences(theirs, {"experiment": experiment, **settings}), None):
             raise JaxfillError(f"{folder} holds {kind} with other settings: {found}.")
 

@@ -146,7 +146,9 @@ class Experiment:
 
     def main(self, arguments: Sequence[str] | None = None) -> NoReturn:
         """Runs as a command."""
-        from jaxfill import app
+        from jaxfill import app, processes
         from jaxfill.experiments.run_flags import command
 
-        app.run(f"jaxfill run {self.name}", command(self), sys.argv[1:] if arguments is None else arguments)
+        arguments = sys.argv[1:] if arguments is None else arguments
+        with processes.together():
+            app.run(f"jaxfill run {self.name}", command(self), arguments)

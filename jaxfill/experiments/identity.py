@@ -48,13 +48,7 @@ def describe(experiment: str, model: Any, lens: "Lens | None", sets: str, settin
             "jaxfill_version": jaxfill.__version__,  # Another version may measure otherwise.
         },
         "sets": redacted(sets),
-        "lens": lens
-        and {
-            "label": lens.label,
-            "quick": lens.quick,
-            "skip_first": lens.provenance.skip_first,
-            "split_half_errors": {str(layer): error for layer, error in lens.split_half_errors().items()},
-        },
+        "lens": lens and _about_lens(lens),
         "versions": {"jaxfill": jaxfill.__version__, **_versions(), "device": devices[0].device_kind},
         "hardware": {
             "devices": dict(collections.Counter(device.device_kind for device in devices)),
@@ -84,6 +78,20 @@ def _versions() -> dict[str, str]:
 
 def _source_digest(*paths: Path) -> str:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _about_lens(lens: "Lens") -> Json:
+    """As its file gives it, since a study uses the fresh lens and its restart uses the file."""
+    import ml_dtypes
+
+    coarse = {layer: contrast.astype(ml_dtypes.bfloat16) for layer, contrast in lens.contrasts.items()}
+    lens = dataclasses.replace(lens, contrasts=coarse)
+    return {
+        "label": lens.label,
+        "quick": lens.quick,
+        "skip_first": lens.provenance.skip_first,
+        "split_half_errors": {str(layer): error for layer, error in lens.split_half_errors().items()},
+    }
 
 
 def _lens_digest(lens: "Lens") -> str:

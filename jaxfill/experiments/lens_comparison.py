@@ -1,8 +1,9 @@
 """The audit of three lenses at once, with each pair compared item by item."""
 
-import contextlib
+import functools
 import hashlib
 import logging
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,36 +71,21 @@ def _tuned(context: Context) -> "Lens":
     """Training takes minutes, so the lens of an earlier attempt or of the study's other protocol is used again."""
     from jaxfill.lens.tuned import tune
 
-    tuned = _kept_lens(context, context.folder) or _kept_lens(context, context.sibling)
-    if tuned is None:
-        tuned = tune(context.model, layers=list(context.layers), seed=context.seed)
-    if folder := context.folder:
-        processes.by_writer(lambda: tuned.save(folder / TUNED_FILE))
-    return tuned
+    kept = context.folder and context.folder / TUNED_FILE
+    trained = functools.partial(tune, context.model, layers=list(context.layers), seed=context.seed, out=kept)
+    if kept and processes.by_writer(lambda: _has_or_borrows(kept, context.sibling)):
+        try:
+            return trained()
+        except JaxfillError as error:
+            logger.info("Training the tuned lens again. %s", error)
+    return trained(overwrite=True)
 
 
-def _kept_lens(context: Context, folder: Path | None) -> "Lens | None":
-    """The one in `folder`, if it is what this run would train and every process can read it."""
-    from jaxfill.lens.lens_files import read_lens_file
-
-    if folder is None:
-        return None
-    model, path, lens = context.model, folder / TUNED_FILE, None
-    with contextlib.suppress(JaxfillError, OSError):  # It is missing, damaged or another model's.
-        lens = read_lens_file(path).bound_to(model)
-    suits = lens is not None and _is_trained_as_here(lens, context)
-    if not all(processes.from_each(suits)):
-        return None
-    logger.info("Using the tuned lens in %s.", path)
-    return lens
-
-
-def _is_trained_as_here(lens: "Lens", context: Context) -> bool:
-    made, model = lens.provenance, context.model
-    if not (made.tuning and made.estimator):
-        return False
-    theirs = (lens.layers, made.tuning.seed, made.estimator.dtype, made.estimator.quantized)
-    return theirs == (list(context.layers), context.seed, model.dtype.name, model.origin.quantized)
+def _has_or_borrows(kept: Path, sibling: Path | None) -> bool:
+    if sibling and not kept.exists() and (sibling / TUNED_FILE).exists():
+        with files.local_copy(sibling / TUNED_FILE) as source, files.replacing(kept) as copy:
+            shutil.copyfile(source, copy)
+    return kept.exists()
 
 
 def contrast(records: Sequence[Json], first: str, second: str, protocol: Protocol, seed: int = 0) -> Json:

@@ -31,8 +31,8 @@ def _written(folders: Sequence[files.PathLike], out: files.PathLike | None) -> P
         raise JaxfillError(f"{page} is a folder. Name the page to write, such as {page / REPORT}.")
     try:
         entries, exports = gather(paths), Exports(page)
-        with files.exclusive(page, "report"):
-            files.remove_scratch(exports.folder)
+        with files.exclusive(exports.folder, "report", folder=True):
+            files.remove_scratch(page.parent, page.name)
             files.write_text(page, _rendered(paths, entries, exports))
     except (KeyError, IndexError, TypeError, jinja2.UndefinedError) as error:
         raise JaxfillError(

@@ -27,7 +27,10 @@ class Stepped:
             toy.EXPERIMENT,
             name=name,
             measure=lambda context, items: self.measure(context, items[:ITEMS]),
-            load_ends=lambda name, lens: (types.SimpleNamespace(name=name, digest=[1]), None),
+            load_ends=lambda model, lens: (
+                types.SimpleNamespace(name=getattr(model, "name", model), digest=[1]),
+                None,
+            ),
             lens="unused",
             layers=None,
         )

@@ -1,8 +1,10 @@
 import dataclasses
+import functools
 import shutil
 
 import pytest
 
+import jaxfill
 from jaxfill import files
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import audit, runs
@@ -103,8 +105,7 @@ def test_a_restarted_refit_fits_once(cli, three, tmp_path, monkeypatch):
 
 
 def test_both_protocols_share_one_lens_one_tuned_lens_and_one_report(cli, tiny_folder, tmp_path, monkeypatch):
-    def tune_once(model, **options):
-        monkeypatch.setattr("jaxfill.lens.tuned.tune", None)
+    def on_little_text(model, **options):
         return tune(model, prompts=4, max_tokens=16, **options)
 
     def stop(*_):
@@ -113,11 +114,12 @@ def test_both_protocols_share_one_lens_one_tuned_lens_and_one_report(cli, tiny_f
     model = tiny_folder("llama")
     command = ["study", "--model", model, "--out", tmp_path, *FIT, "--items=3"]
     command += ["--experiments=lens_comparison", "--option=lens_comparison.families=typo"]
-    monkeypatch.setattr("jaxfill.lens.tuned.tune", tune_once)
+    monkeypatch.setattr("jaxfill.lens.tuned.tune", on_little_text)
     with monkeypatch.context() as patch:
         patch.setattr("jaxfill.experiments.audit.measuring.measure", stop)
         assert cli(*command)[0] == 143
-    monkeypatch.setattr("jaxfill.lens.fit.sweep", None)
+    for costly in ("fit.sweep", "tuned.train"):
+        monkeypatch.setattr(f"jaxfill.lens.{costly}", None)
     assert cli(*command, "--protocol=controlled,published")[0] == 0
     folders = [tmp_path / model.name / place / "lens_comparison" for place in ("", "published")]
     assert runs.finished_runs(tmp_path) == folders
@@ -127,3 +129,29 @@ def test_both_protocols_share_one_lens_one_tuned_lens_and_one_report(cli, tiny_f
     assert first["details"]["tuned_lens"] == second["details"]["tuned_lens"]
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert f"{model.name}, controlled" in page and f"{model.name}, published" in page
+
+
+def test_a_damaged_tuned_lens_in_an_unfinished_run_is_trained_again(
+    tiny_model, tiny_lens, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jaxfill.lens.tuned.tune", functools.partial(tune, prompts=4, max_tokens=16))
+    run = functools.partial(
+        jaxfill.run, "lens_comparison", tiny_model("llama"), tiny_lens("llama"), items=3, families="typo"
+    )
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("jaxfill.experiments.audit.measuring.measure", None)
+        run(out=tmp_path)
+    (kept,) = tmp_path.rglob("tuned.safetensors")
+    kept.write_bytes(kept.read_bytes()[:-100])
+    assert run(out=tmp_path) == run()
+
+
+@pytest.mark.slow
+def test_a_study_in_a_bucket_resumes_and_reports(cli, tiny_folder, bucket, monkeypatch):
+    work = Stepped()
+    toy.register(monkeypatch, dataclasses.replace(work.failing(2, Stopped()), lens="optional"))
+    command = ["study", "--model", tiny_folder("llama"), "--out", f"{bucket}/out", *FIT, "--overwrite"]
+    assert [cli(*command)[0] for _ in range(2)] == [143, 0] and len(work.batches) == BATCHES
+    written = {name.rpartition("/")[2] for name in files.path(f"{bucket}/out").sizes()}
+    assert written >= {"lens.safetensors", runs.SUMMARY, runs.RECORDS, "report.html"}
+    assert not written & {runs.STARTED, "study.partial.json"}

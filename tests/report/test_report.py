@@ -59,7 +59,7 @@ def test_every_link_leads_somewhere_and_every_figure_shows(page, browser):
     links, anchors = browser.each("a", "getAttribute('href')"), browser.each("[id]", "id")
     assert {link[1:] for link in links if link.startswith("#")} <= set(anchors)
     exported = [page.parent / urllib.parse.unquote(link) for link in links if not link.startswith("#")]
-    assert sorted(exported) == sorted((page.parent / "my #1 report-files").iterdir())
+    assert sorted(exported) == sorted((page.parent / "my #1 report-files").glob("[!.]*"))
     starts = {".pdf": b"%PDF", ".png": b"\x89PNG", ".csv": b"\xef\xbb\xbf"}
     assert all(path.read_bytes().startswith(starts[path.suffix]) for path in exported)
     assert browser.each("img", "naturalWidth > 0") == [True] * 5
