@@ -4,28 +4,27 @@ import contextlib
 import glob
 import hashlib
 import logging
+import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from jaxfill.errors import JaxfillError
-from jaxfill.files import PathLike, read_json, replacing
-from jaxfill.text.display import visible
+from jaxfill.files import PathLike, read_json, replacing, write_text
+from jaxfill.hub_failures import HubUnreachableError, explained, no_room
 from jaxfill.text.tokenizer import TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
 MAX_PINNED_BYTES = 256 * 2**20
 _TIMEOUT_SECONDS = 30
+_ABANDONED_SECONDS = 3600  # A download that has not grown for this long has been killed.
 
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (_CONFIG, _WEIGHTS_INDEX, *TOKENIZER_FILES)
-
-
-class HubUnreachableError(JaxfillError):
-    """The network is down or switched off, so a caller may fall back on what is cached."""
 
 
 def model_folder(name: PathLike, *, weights: bool = True) -> Path:
@@ -47,11 +46,12 @@ def model_folder(name: PathLike, *, weights: bool = True) -> Path:
 
     cached = _cached_snapshot(repo, revision or None, weights)
     # Another tool may have cached only some of the optional files, so the first use asks the hub.
-    if cached and _was_checked(cached):
-        return cached
+    if cached and (listed := _listed_files(cached)):
+        if all((cached / file).is_file() for file in listed):
+            return cached
+        cached = None  # Without its tokenizer's settings, say, a model would load and be read wrongly.
     try:
-        with _explained(str(name), or_folder=True):
-            return _download_snapshot(repo, revision or None, weights)
+        return _download_snapshot(str(name), weights, is_new=cached is None)
     except JaxfillError as error:
         if cached is None:
             raise
@@ -62,8 +62,8 @@ def model_folder(name: PathLike, *, weights: bool = True) -> Path:
 def list_files(repo: str, repo_type: str = "model") -> list[str]:
     """Returns the paths in a hub repository. Offline, it returns those that are cached, if any are."""
     try:
-        with _explained(repo):
-            return _offered_files(repo, repo_type, None)
+        with explained(repo):
+            return sorted(file.rfilename for file in _repo_info(repo, repo_type, None).siblings or [])
     except HubUnreachableError:
         cached = _cached_files(repo, repo_type)
         if not cached:
@@ -75,20 +75,20 @@ def download(repo: str, filename: str, repo_type: str = "model") -> Path:
     """Returns the cached copy of one file of a hub repository, downloading it first if need be."""
     import huggingface_hub
 
-    with _explained(f"{repo}/{filename}"):
+    if _is_repo_id(repo):
         cached = huggingface_hub.try_to_load_from_cache(repo, filename, repo_type=repo_type)
         if isinstance(cached, str):
             return Path(cached)
+    with explained(f"{repo}/{filename}"):
         return Path(huggingface_hub.hf_hub_download(repo, filename, repo_type=repo_type))
 
 
 def download_pinned(url: str, sha256: str) -> Path:
     """Returns a cached copy of `url` whose SHA-256 has just been checked. A damaged copy is replaced."""
     import huggingface_hub
-    from huggingface_hub.errors import HTTPError
 
     sha256 = sha256.lower()
-    try:
+    with explained(url):
         path = _assets("pinned", sha256) / Path(url.partition("?")[0]).name
         if path.is_file() and _sha256(path) == sha256:
             return path
@@ -98,17 +98,16 @@ def download_pinned(url: str, sha256: str) -> Path:
         )
         with request as response, replacing(path) as scratch:
             if response.status_code != 200:
-                raise JaxfillError(f"Cannot download {url}: the server answered {response.status_code}.")
+                raise JaxfillError(
+                    f"Cannot download {url}: the server answered {response.status_code}. "
+                    "Try again later, or save the file on another machine and give its folder."
+                )
             _write_bounded(response.iter_bytes(), scratch, url)
             if (found := _sha256(scratch)) != sha256:
                 raise JaxfillError(
                     f"{url} is not the expected file: its SHA-256 is {found}, not {sha256}. "
                     "Check for a proxy or sign-in page that answers in its place."
                 )
-    except (HTTPError, ConnectionError) as error:
-        raise _unreachable(url, error) from error
-    except OSError as error:
-        raise _cannot_store(url, error) from error
     return path
 
 
@@ -123,41 +122,71 @@ def _is_repo_id(repo: str) -> bool:
     return True
 
 
-def _offered_files(repo: str, repo_type: str, revision: str | None) -> list[str]:
+def _repo_info(repo: str, repo_type: str, revision: str | None, sizes: bool = False) -> Any:
     from huggingface_hub import HfApi
 
     # Unlike `list_repo_files`, this takes a timeout, so a firewall that drops packets cannot hang it.
-    info: Any = HfApi().repo_info(repo, repo_type=repo_type, revision=revision, timeout=_TIMEOUT_SECONDS)
-    return sorted(file.rfilename for file in info.siblings or [])
+    return HfApi().repo_info(
+        repo, repo_type=repo_type, revision=revision, timeout=_TIMEOUT_SECONDS, files_metadata=sizes
+    )
 
 
-def _download_snapshot(repo: str, revision: str | None, weights: bool) -> Path:
+def _download_snapshot(name: str, weights: bool, is_new: bool) -> Path:
+    """Any number of processes may do this at once: the client locks each file, and renames it into place."""
     import huggingface_hub
 
-    offered = set(_offered_files(repo, "model", revision))
+    repo, _, revision = name.partition("@")
+    with explained(name, or_folder=True):
+        info = _repo_info(repo, "model", revision or None, sizes=True)
+    offered = {file.rfilename: file for file in info.siblings or []}
     if _CONFIG not in offered:
         raise JaxfillError(f"{repo} has no config.json, so it is not a model in Hugging Face's format.")
-    if weights and not offered & {_WEIGHTS, _WEIGHTS_INDEX}:
+    if weights and not offered.keys() & {_WEIGHTS, _WEIGHTS_INDEX}:
         raise JaxfillError(
             f"{repo} has no {_WEIGHTS}. jaxfill reads no other format: load the model in transformers, "
             "call `save_pretrained`, and give that folder."
         )
 
-    def fetch(names: list[str], at: str | None) -> Path:
-        patterns = [glob.escape(name) for name in names]
-        folder = Path(huggingface_hub.snapshot_download(repo, revision=at, allow_patterns=patterns))
-        if missing := [name for name in names if not (folder / name).is_file()]:
+    def fetch(names: list[str], at: str | None, bars: bool) -> Path:
+        patterns = [glob.escape(file) for file in names]
+        with explained(name, bars=bars):
+            folder = Path(huggingface_hub.snapshot_download(repo, revision=at, allow_patterns=patterns))
+        if missing := [file for file in names if not (folder / file).is_file()]:
             raise JaxfillError(
                 f"The download of {repo} lacks {missing[0]!r}. Try again, or another revision."
             )
         return folder
 
-    folder = fetch([name for name in _SMALL_FILES if name in offered], revision)
-    with contextlib.suppress(OSError):  # Without the mark, the next call only asks the hub again.
-        _check_mark(folder).write_text("\n".join(sorted(offered & set(_SMALL_FILES))))
+    small = [file for file in _SMALL_FILES if file in offered]
+    if is_new:  # Listed first, so that what an interrupted download leaves is known to be incomplete.
+        _list_files(f"models--{repo.replace('/', '--')}", info.sha, small)
+    folder = fetch(small, revision or None, bars=False)
+    _list_files(folder.parents[1].name, folder.name, small)
     if weights:
-        fetch(weight_files(folder), folder.name)  # The commit, in case the branch has just moved.
+        names = weight_files(folder)
+        _announce(name, folder, [offered[file] for file in names if file in offered])
+        fetch(names, folder.name, bars=True)  # The commit, in case the branch has just moved.
     return folder
+
+
+def _announce(name: str, snapshot: Path, files: list[Any]) -> None:
+    """Says how much is to come, and refuses it now if it would fill the disk hours later."""
+    blobs, begun = snapshot.parents[1] / "blobs", 0
+    for part in blobs.glob("*.*.incomplete"):  # The client neither resumes nor removes a killed process's.
+        with contextlib.suppress(OSError):
+            if time.time() - part.stat().st_mtime > _ABANDONED_SECONDS:
+                part.unlink()
+    # In this order, another process's progress can only make the need seem smaller.
+    free = shutil.disk_usage(snapshot).free
+    for part in blobs.glob("*.incomplete"):
+        with contextlib.suppress(OSError):
+            begun += part.stat().st_size
+    lacking = (file for file in files if not (snapshot / file.rfilename).is_file())
+    needed = sum(file.size or 0 for file in lacking if not (file.lfs and (blobs / file.lfs.sha256).exists()))
+    if needed - begun > free:
+        raise no_room(name, f"it needs {needed / 1e9:.3g} GB more, and {blobs} has {free / 1e9:.3g} GB free")
+    if needed:
+        logger.info("Downloading %.3g GB of %s.", needed / 1e9, name)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -187,7 +216,7 @@ def weight_file(name: PathLike, folder: Path, filename: str) -> Path:
     if Path(name).expanduser().is_dir() or (folder / filename).is_file():
         return folder / filename
     repo = str(name).partition("@")[0]
-    with _explained(f"{repo}/{filename}"):
+    with explained(f"{repo}/{filename}"):
         return Path(huggingface_hub.hf_hub_download(repo, filename, revision=folder.name))
 
 
@@ -203,17 +232,17 @@ def _cached_snapshot(repo: str, revision: str | None, weights: bool) -> Path | N
     return folder if all((folder / name).is_file() for name in needed) else None
 
 
-def _check_mark(snapshot: Path) -> Path:
-    """The file that lists which of the small files the hub has at this snapshot's commit."""
-    return _assets("snapshots", snapshot.parents[1].name) / snapshot.name
+def _list_files(repo_folder: str, commit: str, names: list[str]) -> None:
+    """Notes which of the small files the hub has at a commit."""
+    with contextlib.suppress(OSError):  # Without the note, the next call only asks the hub again.
+        write_text(_assets("snapshots", repo_folder) / commit, "\n".join(sorted(names)))
 
 
-def _was_checked(snapshot: Path) -> bool:
+def _listed_files(snapshot: Path) -> list[str]:
     try:
-        names = _check_mark(snapshot).read_text().split()
+        return (_assets("snapshots", snapshot.parents[1].name) / snapshot.name).read_text().split()
     except OSError:
-        return False
-    return bool(names) and all((snapshot / name).is_file() for name in names)
+        return []
 
 
 def _cached_files(repo: str, repo_type: str) -> list[str]:
@@ -248,52 +277,3 @@ def _write_bounded(chunks: Iterator[bytes], path: Path, url: str) -> None:
             file.write(chunk)
             if file.tell() > MAX_PINNED_BYTES:
                 raise JaxfillError(f"{url} is larger than the limit of {MAX_PINNED_BYTES:,} bytes.")
-
-
-@contextlib.contextmanager
-def _explained(what: str, *, or_folder: bool = False) -> Iterator[None]:
-    """Turns the hub client's exceptions into messages that say what to do."""
-    from huggingface_hub import errors
-
-    sign_in = "sign in with `hf auth login` or set HF_TOKEN"
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise JaxfillError(f"{what} is gated. Accept its terms on huggingface.co, then {sign_in}.") from error
-    except errors.RepositoryNotFoundError as error:
-        places = "a folder here or " if or_folder else ""
-        raise JaxfillError(
-            f"{what} is not {places}on the Hugging Face hub. Check the spelling; if it is private, {sign_in}."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise JaxfillError(f"{what}: there is no such branch, tag or commit on the hub.") from error
-    except errors.RemoteEntryNotFoundError as error:
-        raise JaxfillError(f"{what}: the repository has no such file. Check the path.") from error
-    except errors.HFValidationError as error:
-        raise JaxfillError(f"{what!r} is not a hub name of the form owner/repository.") from error
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status == 429 or status >= 500:
-            raise HubUnreachableError(f"The hub answered {status} for {what}. Try again later.") from error
-        raise JaxfillError(
-            f"The hub refused {what} (HTTP {status}). Check the spelling; if it needs access, {sign_in}."
-        ) from error
-    except (errors.LocalEntryNotFoundError, errors.HTTPError, ConnectionError) as error:
-        raise _unreachable(what, error.__cause__ or error) from error
-    except OSError as error:
-        raise _cannot_store(what, error) from error
-
-
-def _unreachable(what: str, error: BaseException) -> HubUnreachableError:
-    from huggingface_hub import constants
-
-    if constants.HF_HUB_OFFLINE:
-        return HubUnreachableError(f"{what} is not cached and HF_HUB_OFFLINE is set. Unset it for one run.")
-    return HubUnreachableError(
-        f"{what} is not cached and cannot be downloaded ({visible(str(error))}). "
-        "Check the connection, or copy it from another machine and give its path."
-    )
-
-
-def _cannot_store(what: str, error: OSError) -> JaxfillError:
-    return JaxfillError(f"Cannot store {what}: {error}. Set HF_HOME to a writable folder with enough space.")
