@@ -1,7 +1,9 @@
 """Grading free text by string rules: the published ones, or ones that respect word boundaries."""
 
+import functools
 import re
 import unicodedata
+from typing import NamedTuple
 
 from jaxfill.experiments.protocol import Protocol
 
@@ -25,8 +27,9 @@ def starts_with(text: str, answer: str, protocol: Protocol) -> bool:
     article = _ARTICLE.match(opening)
     # The text as it stands serves an answer that is itself a mark, such as `$`.
     starts = [_folded(text).lstrip(), opening, *([_opening(opening[article.end() :])] if article else [])]
-    matches = filter(None, map(_whole(answer).match, starts))
-    return any(not _COMPOUND.match(found.string, found.end()) for found in matches)
+    whole = _whole(answer)
+    matches = filter(None, map(whole.spelling.match, starts))
+    return any(whole.bounds(found) and not _COMPOUND.match(found.string, found.end()) for found in matches)
 
 
 def mentions(text: str, name: str, protocol: Protocol) -> bool:
@@ -35,7 +38,12 @@ def mentions(text: str, name: str, protocol: Protocol) -> bool:
 
 
 def has_word(text: str, word: str) -> bool:
-    return _whole(word).search(_folded(text)) is not None
+    whole, folded, start = _whole(word), _folded(text), 0
+    while found := whole.spelling.search(folded, start):
+        if whole.bounds(found):
+            return True
+        start = found.start() + 1
+    return False
 
 
 def _opening(folded: str) -> str:
@@ -48,7 +56,21 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
 
 
-def _whole(answer: str) -> re.Pattern[str]:
+class _Whole(NamedTuple):
+    """The boundaries are patterns of their own. They are slow to compile, and all answers share a few of them."""
+
+    before: re.Pattern[str]
+    spelling: re.Pattern[str]
+    after: re.Pattern[str]
+
+    def bounds(self, found: re.Match[str]) -> bool:
+        return bool(
+            self.before.match(found.string, found.start()) and self.after.match(found.string, found.end())
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _whole(answer: str) -> _Whole:
     """A number also does not match a part of `3.14`, `1,000` or `十四`. A blank answer matches nothing."""
     folded = _folded(answer).strip()
     before = rf"(?<!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, folded) else ""
@@ -57,4 +79,5 @@ def _whole(answer: str) -> re.Pattern[str]:
     after += r"(?![.,]\d)" * folded[-1:].isdigit()
     if re.fullmatch(f"{_HAN_NUMERAL}+", folded):
         before, after = f"(?<!{_HAN_NUMERAL})", f"(?!{_HAN_NUMERAL})"
-    return re.compile(before + (r"\s+".join(map(re.escape, folded.split())) or "(?!)") + after)
+    spelling = r"\s+".join(map(re.escape, folded.split())) or "(?!)"
+    return _Whole(re.compile(before), re.compile(spelling), re.compile(after))

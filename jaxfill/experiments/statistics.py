@@ -5,7 +5,7 @@
 it. `claims` and `cells.estimate` take such estimates. What cannot be estimated is None.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,9 @@ from jaxfill.experiments.protocol import Protocol
 BOOTSTRAP_DRAWS = 10_000
 PERMUTATIONS = 9_999
 PAIRED_PERMUTATIONS = 99_999
+_MANY_ITEMS = 256  # Past this, draws are made in ways that cost less for each item.
+_JOINT_CHOICES = 2**12
+_COUNTS_AT_ONCE = 2**18  # Bounds the bootstrap's memory.
 _Z = 1.959963984540054  # The normal distribution's 97.5th percentile.
 
 PerItem = Float[np.ndarray, " item"]
@@ -93,7 +96,8 @@ def paired_p(first: Outcomes, second: Outcomes, seed: int = 0) -> float | None:
     if all(len(each) == 2 and np.isclose(abs(each[0]), abs(observed[0])) for each in choices):
         return mcnemar_p(int((observed > 0).sum()), int((observed < 0).sum()))
     rng = np.random.default_rng(seed)
-    excess = sum(rng.choice(each, PAIRED_PERMUTATIONS) for each in choices) - observed.sum()
+    tables = _joined(choices) if len(choices) > _MANY_ITEMS else choices
+    excess = sum(rng.choice(each, PAIRED_PERMUTATIONS) for each in tables) - observed.sum()
     tail = min(np.sum(excess >= -1e-9), np.sum(excess <= 1e-9))
     return min(1.0, 2 * (1 + int(tail)) / (1 + PAIRED_PERMUTATIONS))
 
@@ -139,6 +143,17 @@ def _exchanged(first: Mapping[Any, list[float]], second: Mapping[Any, list[float
         draws = np.array([np.mean(trials) for trials in (*first.values(), *second.values())])
         return (draws - draws.mean()) * len(draws) / len(second)
     return np.subtract(*_item_means([first, second])) * np.array([1, -1])
+
+
+def _joined(choices: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Every sum of one choice from each of about a dozen items, so that one draw does for them all."""
+    sums = np.zeros(1)
+    for each in choices:
+        if len(sums) * len(each) > _JOINT_CHOICES:
+            yield sums
+            sums = np.zeros(1)
+        sums = np.add.outer(sums, each).ravel()
+    yield sums
 
 
 def _mean(values: PerItem, protocol: Protocol, seed: int) -> Json:
@@ -189,8 +204,14 @@ def _wilson(counts: PerItem, totals: PerItem) -> tuple[float, float]:
 def _bootstrap(counts: PerItem, totals: PerItem, seed: int) -> tuple[float, float]:
     """The percentile bootstrap over items. Drawing a count for each outcome keeps large sets cheap."""
     outcomes, frequencies = np.unique(np.stack([counts, totals], 1), axis=0, return_counts=True)
-    draws = np.random.default_rng(seed).multinomial(len(counts), frequencies / len(counts), BOOTSTRAP_DRAWS)
-    successes, trials = (draws @ outcomes).T
+    rng, step = np.random.default_rng(seed), max(_COUNTS_AT_ONCE // len(outcomes), 1)
+    sizes = np.diff([*range(0, BOOTSTRAP_DRAWS, step), BOOTSTRAP_DRAWS])
+    if 8 * len(outcomes) > len(counts) > _MANY_ITEMS:  # Few items are alike, and an item is cheaper to draw.
+        drawn = (rng.integers(len(counts), size=(size, len(counts))) for size in sizes)
+        sums = [np.stack([counts[items].sum(1), totals[items].sum(1)], 1) for items in drawn]
+    else:
+        sums = [rng.multinomial(len(counts), frequencies / len(counts), size) @ outcomes for size in sizes]
+    successes, trials = np.concatenate(sums).T
     low, high = np.percentile(successes / trials, [2.5, 97.5])
     return low, high
 

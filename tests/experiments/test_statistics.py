@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 
 import numpy as np
 import pytest
@@ -151,3 +152,13 @@ def test_a_lens_that_always_shows_the_commonest_word_does_not_beat_its_floor():
     records = [record(i, ranks[a], [ranks[a] for b in labels if b != a]) for i, a in enumerate(labels)]
     strict = rates(records, CONTROLLED)["strict"]
     assert strict["rate"] == strict["floor"] == 0.9
+
+
+def test_many_items_get_the_p_value_and_interval_of_the_normal_approximation():
+    gaps = np.random.default_rng(0).standard_normal(601)
+    gaps += 0.08 - gaps.mean()
+    first, second = ({item: {None: [gap * on]} for item, gap in enumerate(gaps)} for on in (1, 0))
+    found = statistics.difference(first, second, PUBLISHED)
+    z, half = gaps.sum() / np.sqrt(np.square(gaps).sum()), 1.96 * gaps.std() / np.sqrt(len(gaps))
+    assert found["p_value"] == pytest.approx(math.erfc(z / math.sqrt(2)), rel=0.06)
+    assert (found["low"], found["high"]) == pytest.approx((0.08 - half, 0.08 + half), abs=0.05 * half)
