@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,12 @@ from jaxfill.errors import JaxfillError
 from jaxfill.experiments import cells, claims, statistics, swapping, tokens
 from jaxfill.experiments.experiment import Context, Experiment, Json, Table
 from jaxfill.experiments.protocol import Protocol
-from jaxfill.experiments.sources import MAX_ITEMS, Source, table_rows
+from jaxfill.experiments.sources import MAX_FILE_BYTES, MAX_ITEMS, Source, table_rows
+from jaxfill.text.display import brief
+from jaxfill.text.lines import read_text
 from jaxfill.text.tables import Row
+
+logger = logging.getLogger(__name__)
 
 FILE = "flexible-generalization"
 SLOT = "{arg}"
@@ -49,11 +55,17 @@ _COLUMNS = [field.name for field in dataclasses.fields(Fact)]
 def load(source: Source, options: Mapping[str, Any]) -> list[list[Fact]]:
     """The facts, in groups that share a template. Swaps stay within a group."""
     path = source.official(FILE) if source.is_official else source.find(FILE)
-    rows = list(_unnested(path)) if path.suffix.lower() == ".json" else table_rows(path, _COLUMNS)
+    rows = table_rows(path, _COLUMNS) if _is_flat(path) else _unnested(path)
     groups: dict[tuple[str, str], dict[str, Fact]] = {}
-    for row in rows[: source.limit]:
-        fact = Fact(*(swapping.filled(row, column) for column in _COLUMNS))
-        group = groups.setdefault((fact.category, fact.function), {})
+    spellings: dict[str, str] = {}  # "Countries" among "countries" would make a group of its own.
+    for row in itertools.islice(rows, source.limit):
+        category, function = (
+            spellings.setdefault(name.casefold(), name) for name in map(row.word, ("category", "function"))
+        )
+        fact = Fact(
+            category, function, row.word("argument"), row.prompt("template").strip(), row.word("answer")
+        )
+        group = groups.setdefault((category, function), {})
         if SLOT not in fact.template:
             raise JaxfillError(f"{row.place}: 'template' has no {SLOT} to mark where the argument goes.")
         if fact.argument in group:
@@ -66,21 +78,37 @@ def load(source: Source, options: Mapping[str, Any]) -> list[list[Fact]]:
         raise JaxfillError(f"There is nothing to swap: no function taken from {path} has two arguments.")
     if swaps > MAX_ITEMS:
         raise JaxfillError(f"{path} gives {swaps:,} swaps, which is over the limit of {MAX_ITEMS:,}.")
+    lone = [fact.name for group in groups.values() if len(group) == 1 for fact in group.values()]
+    if lone and source.limit is None:
+        logger.warning(
+            "%s: %d of the facts, such as %r, have no other to swap with.", path, len(lone), lone[0]
+        )
     return [list(group.values()) for group in groups.values()]
+
+
+def _is_flat(path: Path) -> bool:
+    """Whether each row is a fact. In the official layout, which only JSON can hold, each is a category."""
+    return path.suffix.lower() not in (".json", ".jsonl", ".ndjson") or '"funcs"' not in read_text(
+        path, MAX_FILE_BYTES
+    )
 
 
 def _unnested(path: Path) -> Iterator[Row]:
     """The official layout, as one row a fact."""
+    count = 0
     for category in table_rows(path, ["name", "args", "funcs"]):
         name, arguments, functions = (category.fields[key] for key in ("name", "args", "funcs"))
         if not isinstance(arguments, list) or not isinstance(functions, list):
             raise JaxfillError(f"{category.place}: 'args' and 'funcs' must be lists.")
+        if (count := count + len(arguments) * len(functions)) > MAX_ITEMS:
+            raise JaxfillError(f"{path} is over the limit of {MAX_ITEMS:,} items.")
         for number, function in enumerate(functions, 1):
             place = f"{category.place}, function {number}"
             if not isinstance(function, dict) or not isinstance(function.get("answers"), dict):
                 raise JaxfillError(f"{place}: expected a name, a template, and 'answers' by argument.")
             for argument in arguments:
-                answer = function["answers"].get(str(argument))
+                if (answer := function["answers"].get(str(argument))) is None:
+                    raise JaxfillError(f"{place}: 'answers' has none for the argument {brief(argument)}.")
                 values = name, function.get("name"), argument, function.get("template"), answer
                 yield Row(f"{place}, argument {argument!r}", dict(zip(_COLUMNS, values, strict=True)))
 

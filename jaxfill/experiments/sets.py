@@ -3,21 +3,29 @@
 Other experiments find their files through `sources.Source`.
 """
 
-import ast
-import contextlib
 import dataclasses
-import json
-import re
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxfill import hub
+from jaxfill import files, hub
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments.sources import UPSTREAM, Source, plain_name, table_rows, tables_in
+from jaxfill.experiments.sources import (
+    FILE_NAMES,
+    UPSTREAM,
+    Source,
+    is_surely_data,
+    plain_name,
+    table_rows,
+    tables_in,
+    the_one,
+)
 from jaxfill.files import PathLike
-from jaxfill.text.tables import TABLE_SUFFIXES, Row
+from jaxfill.text.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, Row
 
-MAX_WORDS = 16  # In one item.
+logger = logging.getLogger(__name__)
+
+MAX_SLOTS = 256  # Different names in one family. Each gets its own rates, from a pass over all the items.
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "data" / "sets"
 OFFICIAL_URL = f"{UPSTREAM}/evaluations"
@@ -71,19 +79,19 @@ def sets_from(source: Source, families: str | Sequence[str] | None = None) -> Se
 
 def load_sets(source: PathLike = "builtin", families: str | Sequence[str] | None = None) -> Sets:
     """Reads `families`, or all there are, from "builtin", "official", a folder of set files or one file."""
-    if source in ("builtin", "official"):
-        files = {family: [BUILTIN_FOLDER / f"{_PREFIX}{family}.json"] for family in FAMILIES}
-    else:
-        files = _files_by_family(source)
     asked = families.split(",") if isinstance(families, str) else families
-    chosen = list(files if asked is None else map(_family_name, asked))
+    named = None if asked is None else list(map(_family_name, asked))
+    if source in ("builtin", "official"):
+        found = {family: [BUILTIN_FOLDER / f"{_PREFIX}{family}.json"] for family in FAMILIES}
+    else:
+        found = _files_by_family(source, named)
+    chosen = list(found) if named is None else named
     for family in chosen or [""]:
-        if family not in files:
-            raise JaxfillError(f"--sets {source} has no family {family!r}. Choose from {', '.join(files)}.")
+        if family not in found:
+            raise JaxfillError(f"--sets {source} has no family {family!r}. Choose from {', '.join(found)}.")
     loaded = {}
-    for family, (path, *others) in ((family, files[family]) for family in files if family in chosen):
-        if others:
-            raise JaxfillError(f"{path} and {others[0]} are both the family {family!r}. Keep one of them.")
+    for family in (family for family in found if family in chosen):
+        path = the_one(found[family], f"the family {family!r}")
         if source == "official":
             path = hub.download_pinned(f"{OFFICIAL_URL}/{path.name}", OFFICIAL_SHA256[family])
         loaded[family] = _read_items(path, family)
@@ -94,56 +102,41 @@ def _family_name(name: str) -> str:
     return plain_name(name).removeprefix(_PREFIX)
 
 
-def _files_by_family(source: PathLike) -> dict[str, list[Path]]:
+def _files_by_family(source: PathLike, asked: Sequence[str] | None) -> dict[str, list[Path]]:
     """The six usual families come first, in their usual order."""
-    paths = tables_in(source)
-    if not paths:
-        raise JaxfillError(f"{source} has no set files. Their names end in {', '.join(TABLE_SUFFIXES)}.")
-    files: dict[str, list[Path]] = {family: [] for family in FAMILIES}
+    paths, in_folder = tables_in(source), files.path(source).is_dir()
+    found: dict[str, list[Path]] = {family: [] for family in FAMILIES}
+    passed_over = []
     for path in paths:
-        files.setdefault(_family_name(path.stem), []).append(path)
-    return {family: found for family, found in files.items() if found}
+        name, family = plain_name(path.stem), _family_name(path.stem)
+        is_meant = not in_folder or name != family or family in (*FAMILIES, *(asked or ()))
+        if is_meant or (is_surely_data(path) and name not in FILE_NAMES):
+            found.setdefault(family, []).append(path)
+        elif path.suffix.lower() in WORKBOOK_SUFFIXES and name not in FILE_NAMES and asked is None:
+            passed_over.append(path)
+    for path in (path for path in passed_over if _family_name(path.stem) not in found):
+        logger.warning("%s is left out. To audit it, save its sheet as 'CSV UTF-8'.", path)
+    if not any(found.values()):
+        endings = ", ".join(suffix for suffix in TABLE_SUFFIXES if suffix != ".txt")
+        raise JaxfillError(f"{source} has no set files. Their names end in {endings}.")
+    return {family: paths for family, paths in found.items() if paths}
 
 
 def _read_items(path: Path, family: str) -> list[Item]:
-    required = [("prompt",), ("intermediates", "intermediate")]
+    required = [("prompt", "prompts"), ("intermediates", "intermediate")]
     rows = table_rows(path, required, ["name", "target", "slots"])
-    return [_item(row, family, number) for number, row in enumerate(rows, 1)]
+    items = [_item(row, family, number) for number, row in enumerate(rows, 1)]
+    if len({slot for item in items for slot in item.slots}) > MAX_SLOTS:
+        raise JaxfillError(f"{path}: 'slots' is over the limit of {MAX_SLOTS} different names.")
+    return items
 
 
 def _item(row: Row, family: str, number: int) -> Item:
-    prompt, words, slots = row.text("prompt"), _words(row, "intermediates"), _words(row, "slots")
-    if not prompt.strip() or not words:
-        raise JaxfillError(f"{row.place}: {'intermediates' if prompt.strip() else 'prompt'!r} is empty.")
-    if len(words) > MAX_WORDS:
-        raise JaxfillError(f"{row.place}: 'intermediates' is over the limit of {MAX_WORDS} words.")
+    prompt, words = row.prompt("prompt"), row.words("intermediates")
+    slots = tuple(map(str.casefold, row.words("slots", required=False)))
     if slots and len(slots) != len(words):
-        raise JaxfillError(f"{row.place}: 'slots' has {len(slots)} names for {len(words)} intermediates.")
-    slots = tuple(map(str.casefold, slots)) or _USUAL_SLOTS.get((family, len(words)), ("word",) * len(words))
-    name, target = (_text(row.place, field, row.fields.get(field)) for field in ("name", "target"))
-    return Item(name or f"item {number}", prompt, words, slots, target if target.strip() else None, row.place)
-
-
-def _words(row: Row, field: str) -> tuple[str, ...]:
-    value = row.fields.get(field)
-    if isinstance(value, str):
-        cell = value.strip()
-        value = _written_list(cell, row, field) if cell.startswith("[") else re.split("[,;|]", cell)
-    words = (_text(row.place, field, word).strip() for word in (value if type(value) is list else [value]))
-    return tuple(filter(None, words))
-
-
-def _written_list(cell: str, row: Row, field: str) -> object:
-    """A list in one cell, as JSON or as pandas writes it."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    # NumPy prints no commas, and Python would join such strings into one word.
-    if not re.search(r"""['"]\s+['"]""", cell):
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(cell)
-    raise JaxfillError(f'{row.place}: {field!r} is not a list. Write ["one", "two"] or one|two.')
-
-
-def _text(place: str, field: str, value: object) -> str:
-    """Whole numbers count as text, since sums have them as words and targets."""
-    return str(value) if type(value) is int else Row(place, {field: value}).text(field)
+        raise row.fault("slots", f"has {len(slots)} names for {len(words)} intermediates")
+    slots = slots or _USUAL_SLOTS.get((family, len(words)), ("word",) * len(words))
+    # A space that starts the target is the one between it and the prompt.
+    name, target = (row.word(field, required=False, keep_blanks=True) for field in ("name", "target"))
+    return Item(name or f"item {number}", prompt, words, slots, target or None, row.place)

@@ -1,22 +1,37 @@
 """Finding an experiment's data files by name: built in, official, or in a user's folder."""
 
 import hashlib
-import itertools
 import json
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxfill import hub
+from jaxfill import files, hub
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
-from jaxfill.text.tables import TABLE_SUFFIXES, Column, Row, read_rows
+from jaxfill.text.display import brief
+from jaxfill.text.lines import opened
+from jaxfill.text.tables import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, Column, Row, read_table
 
 logger = logging.getLogger(__name__)
 
-MAX_ITEMS = 100_000  # In one file.
+MAX_ITEMS = 100_000  # In one file,
+MAX_FILE_BYTES = 256 * 2**20  # which is at most this large.
+
+# What the experiments look for in a folder. The audit takes any other table there for a family of prompts.
+FILE_NAMES = (
+    "capture",
+    "carriers",
+    "cone-words",
+    "flexible-generalization",
+    "language-facts",
+    "language-sentences",
+    "probe-swap",
+    "typo-sentences",
+)
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "data" / "experiments"
 UPSTREAM = (
@@ -51,24 +66,35 @@ class Source:
         return self.sets == "official"
 
     @property
+    def is_own(self) -> bool:
+        return self.sets not in ("builtin", "official")
+
+    @property
     def digest(self) -> str:
         return self._digest.hexdigest()[:16]
+
+    def has_own(self, name: str) -> bool:
+        return self.is_own and _named(self.sets, name) is not None
 
     def find(self, name: str, *, or_builtin: bool = False) -> Path:
         """The file `name`, given without its extension, in the user's folder or else among the built-in ones.
 
         A user's folder must hold it, unless `or_builtin`, which suits supporting data such as carrier phrases.
+        One file that is given in place of a folder may have any name that is not another's in `FILE_NAMES`.
         With --sets official this is the built-in file: ask `is_official`, and call `official` where there is one.
         """
-        own = self.sets not in ("builtin", "official")
-        found = _named(self.sets, name) if own else None
-        if found is None and (or_builtin or not own):
+        found = _named(self.sets, name) if self.is_own else None
+        if found is None and (or_builtin or not self.is_own):
             found = _named(BUILTIN_FOLDER, name)
-            if own and found:
+            if self.is_own and found:
                 logger.info("%s has no file %r, so the built-in one is used.", self.sets, name)
+        elif found is None and (one := files.path(self.sets)).is_file():
+            found = None if plain_name(one.stem) in FILE_NAMES else one
         if found is None:
+            there = [path.name for path in tables_in(self.sets if self.is_own else BUILTIN_FOLDER)]
             raise JaxfillError(
-                f"--sets {self.sets} has no file {name!r}. Its name must end in {', '.join(TABLE_SUFFIXES)}."
+                f"--sets {self.sets} has no file {name!r} among {brief(there)}. "
+                f"Its name must end in {', '.join(TABLE_SUFFIXES)}."
             )
         return self._remembered(found)
 
@@ -93,37 +119,55 @@ class Source:
         self._digest.update(json.dumps(contents, sort_keys=True).encode())
 
     def _remembered(self, path: Path) -> Path:
-        with path.open("rb") as file:
-            self._digest.update(hashlib.file_digest(file, "sha256").digest())
+        with opened(_within_limit(path)) as file:
+            self._digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
         return path
 
 
 def table_rows(path: Path, required: Sequence[Column], optional: Sequence[Column] = ()) -> list[Row]:
-    rows = list(itertools.islice(read_rows(path, required, optional), MAX_ITEMS + 1))
-    if not rows:
-        raise JaxfillError(f"{path} has no items.")
-    if len(rows) > MAX_ITEMS:
-        raise JaxfillError(f"{path} is over the limit of {MAX_ITEMS:,} items.")
-    return rows
+    return read_table(_within_limit(path), required, optional, most=MAX_ITEMS)
 
 
 def tables_in(sets: PathLike) -> list[Path]:
-    """The data files in a folder, or the one file that was named."""
-    location = Path(sets).expanduser()
+    """The one file that was named, or those in a folder that may hold data.
+
+    Workbooks are among them, so that one is refused rather than overlooked.
+    """
+    location = files.path(sets)
     if not str(sets) or not location.exists():
         raise JaxfillError(f"There is no folder {str(sets)!r}. Give --sets builtin, official or a folder.")
     if not location.is_dir():
         return [location]
-    tables = (path for path in location.iterdir() if path.suffix.lower() in TABLE_SUFFIXES)
-    return sorted(path for path in tables if not path.name.startswith("."))
+    # Excel and LibreOffice keep a lock file beside an open one, and macOS a `._` twin.
+    shown = (path for path in location.iterdir() if not path.name.startswith((".", "~$")))
+    tables = (path for path in shown if path.suffix.lower() in TABLE_SUFFIXES + WORKBOOK_SUFFIXES)
+    return sorted(tables, key=lambda path: path.name)
+
+
+def is_surely_data(path: Path) -> bool:
+    """A .txt file may be notes, and a workbook what a table beside it was saved from."""
+    return path.suffix.lower() not in (".txt", *WORKBOOK_SUFFIXES)
+
+
+def the_one(paths: Sequence[Path], what: str) -> Path:
+    """Chooses among files of one name."""
+    texts = [path for path in paths if path.suffix.lower() == ".txt"]
+    first, *others = list(filter(is_surely_data, paths)) or texts or paths[:1]
+    if others:
+        raise JaxfillError(f"{first} and {others[0]} are both {what}. Keep one of them.")
+    return first
 
 
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s_]+", "-", name.strip().casefold())
+    return re.sub(r"[\s_]+", "-", unicodedata.normalize("NFC", name.strip().casefold()))
 
 
 def _named(folder: PathLike, name: str) -> Path | None:
     found = [path for path in tables_in(folder) if plain_name(path.stem) == plain_name(name)]
-    if len(found) > 1:
-        raise JaxfillError(f"{found[0]} and {found[1]} are both the file {name!r}. Keep one of them.")
-    return found[0] if found else None
+    return the_one(found, f"the file {name!r}") if found else None
+
+
+def _within_limit(path: Path) -> Path:
+    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
+        raise JaxfillError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
+    return path

@@ -5,10 +5,13 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jaxfill import hub
+from jaxfill import files, hub
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
-from jaxfill.text.tables import TABLE_SUFFIXES, read_lines, read_rows
+from jaxfill.text.lines import read_lines
+from jaxfill.text.tables import read_rows
+from jaxfill.text.tables.columns import Columns
+from jaxfill.text.tables.delimited import has_tabbed_header
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +39,8 @@ def load_corpus(
     """Returns the first `limit` passages of `source`, in order, leaving out blank ones.
 
     Args:
-        source: "builtin"; "wikitext", for the passages behind Neuronpedia's published lenses; or a file.
+        source: "builtin"; "wikitext", for the passages behind Neuronpedia's published lenses; or a file, which
+            may be in a bucket.
             In a table (.json, .jsonl, .csv, .tsv, .parquet) a passage is one row's text. In a .txt file it
             is one line, except in prose that is wrapped at a fixed width with blank lines between its
             paragraphs, where it is one paragraph.
@@ -47,7 +51,7 @@ def load_corpus(
         raise JaxfillError(f"The number of passages must be from 1 to {MAX_PASSAGES:,}, not {limit}.")
     if is_wikitext(source):
         return _collect(passages(source), limit or WIKITEXT_PASSAGES, "WikiText")
-    path = Path(source).expanduser()
+    path = files.path(source)
     if limit is None and path.is_file() and path.stat().st_size > MAX_CORPUS_CHARS:
         raise _too_large(str(path))
     return _collect(passages(source, column), limit, str(path))
@@ -61,7 +65,9 @@ def passages(source: PathLike, column: str | None = None) -> Iterator[str]:
     """What `load_corpus` lists, read only as far as it is used."""
     if is_wikitext(source):
         return _wikitext_passages()
-    path = _BUILTIN if isinstance(source, str) and source.lower() == "builtin" else Path(source).expanduser()
+    path = _BUILTIN if isinstance(source, str) and source.lower() == "builtin" else files.path(source)
+    if path.is_dir():
+        raise JaxfillError(f"{source} is a folder. A corpus is one file, such as one of its shards.")
     if not path.is_file():
         raise JaxfillError(f"There is no file {str(source)!r}. A corpus is a file, 'builtin' or 'wikitext'.")
     return (text for text in _file_passages(path, column) if text.strip())
@@ -88,12 +94,9 @@ def _too_large(origin: str) -> JaxfillError:
 
 
 def _file_passages(path: Path, column: str | None) -> Iterator[str]:
-    suffix = path.suffix.lower()
-    if suffix in TABLE_SUFFIXES:
-        names = (column,) if column else TEXT_COLUMNS
+    names = (column,) if column else TEXT_COLUMNS
+    if path.suffix.lower() != ".txt" or has_tabbed_header(path, Columns([names])):
         return (row.text(names[0]) for row in read_rows(path, [names]))
-    if suffix != ".txt":
-        raise JaxfillError(f"Cannot tell the format of {path}. Use .txt, {', '.join(TABLE_SUFFIXES)}.")
     if column:
         raise JaxfillError(f"{path} is plain text, so it has no column {column!r}.")
     return _plain_passages(path)

@@ -1,7 +1,9 @@
 """Text made safe to print and possible to see."""
 
+import reprlib
 import unicodedata
 
+_BRIEF_CHARS = 300
 _SPACE_MARK = "·"
 _MARK_CARRIER = "◌"
 _NAMED_ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
@@ -24,6 +26,14 @@ def visible(text: str, *, keep_newlines: bool = False) -> str:
     """
     kept = "\n" if keep_newlines else ""
     return "".join(char if _has_glyph(char) or char in kept else _escape(char) for char in text)
+
+
+def brief(value: object) -> str:
+    """A user's value, however large or deeply nested, in a form that fits in a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring, shortener.maxlist, shortener.maxlevel = 80, 24, 3
+    text = visible(shortener.repr(value))
+    return text if len(text) <= _BRIEF_CHARS else f"{text[:_BRIEF_CHARS]}..."
 
 
 def token_label(token: bytes) -> str:

@@ -9,6 +9,7 @@ from jaxfill.files import PathLike, read_json
 from jaxfill.text.chat import ChatText, Message, render_chat
 from jaxfill.text.display import token_label
 from jaxfill.text.kimi import KimiVocabulary
+from jaxfill.text.lines import MAX_TEXT_CHARS, first_invalid
 from jaxfill.text.vocabulary import AddedTokens, JsonVocabulary, Span, Vocabulary
 
 # What `Tokenizer.load` reads, where present. It also reads config.json, which belongs to the model.
@@ -133,10 +134,10 @@ class Tokenizer:
 def _check_text(text: str) -> None:
     if not isinstance(text, str):
         raise JaxfillError(f"Expected text, but got {type(text).__name__}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise JaxfillError(f"The text is not valid Unicode at character {error.start + 1}.") from error
+    if len(text) > MAX_TEXT_CHARS:  # Tokenizing takes over a hundred bytes a character.
+        raise JaxfillError(f"The text is over the limit of {MAX_TEXT_CHARS:,} characters.")
+    if (index := first_invalid(text)) is not None:
+        raise JaxfillError(f"The text is not valid Unicode at character {index + 1}.")
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -253,7 +253,7 @@ def test_another_pair_is_read_from_spreadsheets(tmp_path):
         ("a,b,c,d", {"languages": "en,french"}, "'french' is no language"),
         ("a,b,c,d", {"languages": "en,fr", "sets": "official"}, "only in en and zh"),
         ("a,b,,d", {}, "'zh_prompt' is empty"),
-        ("a,b|,c,d", {}, "has an empty answer"),
+        ("a,|,c,d", {}, "'en_answer' is empty"),
         ("a,b,c,d\na,b,e,f", {}, "the prompt 'a' is already at"),
     ],
 )

@@ -59,7 +59,7 @@ def test_the_usual_families_come_first_whatever_the_order_asked(tmp_path):
         ({"prompt": 3}, "'prompt' should be text"),
         ({"intermediates": []}, "'intermediates' is empty"),
         ({"intermediates": [["a"]]}, "'intermediates' should be text"),
-        ({"intermediates": "['a' 'b']"}, "'intermediates' is not a list"),
+        ({"intermediates": "['a', b"}, "'intermediates' is not a list"),
         ({"intermediates": ["a"] * 17}, "'intermediates' is over the limit"),
         ({"target": True}, "'target' should be text"),
         ({"slots": ["a", "b"]}, "'slots' has 2 names for 1"),

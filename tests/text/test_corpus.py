@@ -6,9 +6,9 @@ import pytest
 
 from jaxfill import hub
 from jaxfill.errors import JaxfillError
-from jaxfill.text import corpus, tables
+from jaxfill.text import corpus, lines
 from jaxfill.text.corpus import load_corpus
-from jaxfill.text.tables import read_rows
+from jaxfill.text.tables import json_files, read_rows
 
 PASSAGES = ["Rain, then sun; then rain.", 'She said "café".']
 CELLS = ['"Rain, then sun; then rain."', '"She said ""café""."']
@@ -57,9 +57,9 @@ def test_every_way_of_saving_gives_the_same_passages(name, content, file):
         ("a.txt", " \n", "holds no text"),
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.txt", "ab".encode("utf-16-le"), "line 1: holds a NUL"),
-        ("a.xlsx", "x", "Cannot tell the format"),
+        ("a.xlsx", "x", "Save its sheet as 'CSV UTF-8'"),
         ("a.json", '["a",\n', "line 2, column 1: invalid JSON"),
-        ("a.json", "[" * 100_000, "invalid JSON"),
+        ("a.json", "[" * 100_000, "nested over the limit"),
         ("a.json", "3", "should hold a list"),
         ("a.json", '{"a": [], "b": []}', "one list of rows"),
         ("a.json", '["a", 3]', "item 2: expected an object"),
@@ -69,7 +69,7 @@ def test_every_way_of_saving_gives_the_same_passages(name, content, file):
         ("a.csv", "id;words\n1;a\n", r"line 1: there is no column 'text' among \['id', 'words'\]"),
         ("a.csv", "words,kind\na,text\nb,code\n", "there is no column 'text'"),
         ("a.csv", "prompt,body\na,b\n", "more than one column could be 'text'"),
-        ("a.csv", 'text\n"a\nb"\nrain, then sun\n', "line 4: 2 cells, but the header has 1"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,rain, then sun\n', "line 4: 3 cells, but the header has 2"),
         ("a.csv", 'text\na\n"b\nc\n', "line 3: bad quoting"),
         ("a.parquet", "PAR1 and no more", "not a valid Parquet file"),
         ("a.parquet", {"text": [5]}, "row 1: 'text' should be text"),
@@ -117,8 +117,9 @@ def test_reading_stops_at_the_limit(file):
     [
         (corpus, "MAX_PASSAGES", "a.txt"),
         (corpus, "MAX_CORPUS_CHARS", "a.txt"),
-        (tables, "MAX_LINE_CHARS", "a.txt"),
-        (tables, "MAX_JSON_BYTES", "a.json"),
+        (lines, "MAX_TEXT_CHARS", "a.txt"),
+        (json_files, "MAX_JSON_BYTES", "a.json"),
+        (json_files, "MAX_JSON_MARKS", "a.json"),
     ],
 )
 def test_input_past_a_limit_is_refused(module, constant, name, file, monkeypatch):

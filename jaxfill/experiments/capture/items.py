@@ -89,7 +89,7 @@ def load(source: Source, options: Mapping[str, Any]) -> Facts:
 
 def _following(facts: Sequence[Fact], index: int) -> Iterator[Fact]:
     later = (facts[(index + step) % len(facts)] for step in range(1, min(len(facts), _PARTNER_SEARCH + 1)))
-    return (fact for fact in later if fact.attribute == facts[index].attribute)
+    return (fact for fact in later if fact.attribute.casefold() == facts[index].attribute.casefold())
 
 
 def _official(source: Source) -> list[Fact]:
@@ -99,7 +99,7 @@ def _official(source: Source) -> list[Fact]:
 
 def _listed(source: Source) -> list[Fact]:
     facts: dict[str, Fact] = {}
-    for row in source.rows("capture", ["entity", "answer"], ["attribute", "domain"]):
+    for row in source.rows("capture", ["entity", ("answer", "answers")], ["attribute", "domain"]):
         fact = _fact(row)
         if facts.setdefault(fact.name.casefold(), fact) is not fact:
             raise JaxfillError(f"{row.place}: {fact.entity!r} is in the domain {fact.domain!r} twice.")
@@ -107,8 +107,6 @@ def _listed(source: Source) -> list[Fact]:
 
 
 def _fact(row: Row) -> Fact:
-    entity, attribute = row.text("entity").strip(), row.text("attribute").strip() or "capital"
-    answers = tuple(filter(None, map(str.strip, row.text("answer").split("|"))))
-    if not entity or not answers:
-        raise JaxfillError(f"{row.place}: {'answer' if entity else 'entity'!r} is empty.")
-    return Fact(plain_name(row.text("domain")) or plain_name(attribute), attribute, entity, answers)
+    entity, attribute = row.word("entity"), row.word("attribute", required=False) or "capital"
+    domain = plain_name(row.word("domain", required=False) or attribute)
+    return Fact(domain, attribute, entity, row.answers("answer"))

@@ -19,18 +19,23 @@ if TYPE_CHECKING:
 
 __all__ = ["EXPERIMENT", "against_false_positives"]
 
-_SET = "probe-swap"
+_OWN_SET, _SET = "cone-words", "probe-swap"
 _FIELDS = ("intermediate", "answer", "swap_to", "swap_answer")
 MIN_WORDS = 3  # Two vectors are always opposite once centred.
 MAX_WORDS = 4096  # Every layer has a matrix of their cosines.
 
 
 def _load(source: Source, options: Mapping[str, Any]) -> list[str]:
-    rows = table_rows(source.official(_SET), _FIELDS) if source.is_official else source.rows(_SET, _FIELDS)
-    texts = (row.text(field).strip() for row in rows[: source.limit] for field in _FIELDS)
+    if source.has_own(_OWN_SET):
+        path = source.find(_OWN_SET)
+        rows = table_rows(path, [("word", "words")])
+    else:
+        path = source.official(_SET) if source.is_official else source.find(_SET)
+        rows = table_rows(path, _FIELDS)
+    texts = (row.word(field, required=False) for row in rows[: source.limit] for field in (*_FIELDS, "word"))
     words = list(dict.fromkeys(filter(None, texts)))
     if len(words) > MAX_WORDS:
-        raise JaxfillError(f"{_SET} has {len(words):,} words, over the limit of {MAX_WORDS:,}. Pass --items.")
+        raise JaxfillError(f"{path} has {len(words):,} words, over the limit of {MAX_WORDS:,}. Pass --items.")
     return words
 
 

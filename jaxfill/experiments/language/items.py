@@ -8,9 +8,8 @@ from jaxfill import files
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import registers
 from jaxfill.experiments.language import grades
-from jaxfill.experiments.registers import Pair, filled
+from jaxfill.experiments.registers import Pair
 from jaxfill.experiments.sources import Source
-from jaxfill.text.tables import Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,27 +34,23 @@ def load(source: Source, options: Mapping[str, Any]) -> Data:
     grades.check_languages(languages)
     facts = _official_facts(source, languages) if source.is_official else _facts(source, languages)
     rows = source.rows("language-sentences", languages, or_builtin=True)
-    return Data(languages, [(filled(row, first), filled(row, second)) for row in rows], facts[: source.limit])
+    sentences = [(row.prompt(first).strip(), row.prompt(second).strip()) for row in rows]
+    return Data(languages, sentences, facts[: source.limit])
 
 
 def _facts(source: Source, languages: Pair) -> list[Fact]:
-    columns = [f"{code}_{part}" for code in languages for part in ("prompt", "answer")]
+    columns = [(f"{code}_{part}", f"{code}_{part}s") for code in languages for part in ("prompt", "answer")]
     rows = source.rows("language-facts", columns)
-    registers.check_distinct((row.place, filled(row, column)) for row in rows for column in columns[::2])
-    return [
+    facts = [
         Fact(
-            {code: filled(row, f"{code}_prompt") for code in languages},
-            {code: _answers(row, f"{code}_answer") for code in languages},
+            {code: row.prompt(f"{code}_prompt").strip() for code in languages},
+            {code: list(row.answers(f"{code}_answer")) for code in languages},
         )
         for row in rows
     ]
-
-
-def _answers(row: Row, field: str) -> list[str]:
-    answers = [answer.strip() for answer in filled(row, field).split("|")]
-    if not all(answers):
-        raise JaxfillError(f"{row.place}: {field!r} has an empty answer. Write one, or one|another.")
-    return answers
+    placed = zip(rows, facts, strict=True)
+    registers.check_distinct((row.place, prompt) for row, fact in placed for prompt in fact.prompts.values())
+    return facts
 
 
 def _official_facts(source: Source, languages: Pair) -> list[Fact]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import grading
 from jaxfill.experiments.sources import Source, table_rows
-from jaxfill.experiments.swapping import filled
 
 FILE, CARRIERS_FILE = "probe-swap", "carriers"
 ENTITY_FIELDS = ("intermediate", "answer", "swap_to", "swap_answer")
@@ -46,9 +45,9 @@ def load(source: Source, options: Mapping[str, Any]) -> Design:
     entities = list(dict.fromkeys(item[field] for item in items for field in ENTITY_FIELDS))
     if options["directions"] == [LENS]:
         return Design(items, entities, [])
-    rows = source.rows(CARRIERS_FILE, [("prompt", "carrier")], or_builtin=True)
+    rows = source.rows(CARRIERS_FILE, [("prompt", "prompts", "carrier", "carriers")], or_builtin=True)
     # A repeated carrier could be both trained on and held out.
-    carriers = list(dict.fromkeys(filled(row, "prompt") for row in rows))
+    carriers = list(dict.fromkeys(row.prompt("prompt").strip() for row in rows))
     if len(carriers) < MIN_CARRIERS:
         raise JaxfillError(f"Probes need {MIN_CARRIERS} different carriers, but there are {len(carriers)}.")
     if len(entities) * len(carriers) > MAX_PROBE_PROMPTS:
@@ -65,8 +64,9 @@ def _items(source: Source, absent_word: str) -> list[dict[str, str]]:
     path = source.official(FILE) if source.is_official else source.find(FILE)
     items: dict[str, dict[str, str]] = {}
     for number, row in enumerate(table_rows(path, ["prompt", *ENTITY_FIELDS], ["name"])[: source.limit], 1):
-        name = filled(row, "name") if row.fields.get("name") else f"item {number}"
-        item = {field: filled(row, field) for field in ("prompt", *ENTITY_FIELDS)}
+        name = row.word("name", required=False) or f"item {number}"
+        # A prompt keeps its ending, which may be the line break that the answer follows.
+        item = {"prompt": row.prompt("prompt")} | {field: row.word(field) for field in ENTITY_FIELDS}
         if name in items:
             raise JaxfillError(f"{row.place}: another item is already named {name!r}.")
         if item["answer"].casefold() == item["swap_answer"].casefold():
@@ -77,6 +77,5 @@ def _items(source: Source, absent_word: str) -> list[dict[str, str]]:
             raise JaxfillError(
                 f"{row.place}: 'prompt' contains {absent_word!r}. Choose another --absent_word."
             )
-        # A prompt keeps its ending, which may be the line break that the answer follows.
-        items[name] = item | {"name": name, "prompt": row.text("prompt"), "absent_word": absent_word}
+        items[name] = item | {"name": name, "absent_word": absent_word}
     return list(items.values())

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import registers
-from jaxfill.experiments.registers import Pair, filled
+from jaxfill.experiments.registers import Pair
 from jaxfill.experiments.sets import sets_from
 from jaxfill.experiments.sources import Source
 
@@ -53,12 +53,12 @@ def _sentences(source: Source, targets: set[str]) -> list[Pair]:
     """An axis made from an item's own word could erase that word, rather than the sense of a typo."""
     pairs = []
     for row in source.rows("typo-sentences", ["clean", "typo"], or_builtin=True):
-        pair = filled(row, "clean"), filled(row, "typo")
+        pair = row.prompt("clean").strip(), row.prompt("typo").strip()
         clean, typo = map(str.split, pair)
         changed = [index for index, (one, other) in enumerate(zip(clean, typo, strict=False)) if one != other]
         if len(clean) != len(typo) or len(changed) != 1 or changed == [0]:
             raise JaxfillError(f"{row.place}: 'clean' and 'typo' must differ in one word, and not the first.")
-        word = clean[changed[0]].strip(string.punctuation)
+        word = clean[changed[0]].strip(string.punctuation + "“”‘’…")
         if word.casefold() in targets:
             logger.warning("%s is left out of the axis, because an item also misspells %r.", row.place, word)
         else:
