@@ -10,6 +10,7 @@ from typing import BinaryIO
 from jaxfill.errors import JaxfillError
 
 MAX_TEXT_CHARS = 16 * 2**20  # In one line, cell or passage.
+MAX_PROMPT_CHARS = 1_000_000
 
 _SAVE_AS_UTF8 = "Save the file again with the encoding UTF-8, which Excel lists as 'CSV UTF-8'."
 _SURROGATE = re.compile("[\ud800-\udfff]")

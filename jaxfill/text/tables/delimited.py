@@ -101,7 +101,7 @@ def _find_header(top: Sequence[str], columns: Columns, usual: str) -> tuple[int,
     """
     hint = _EXCELS_HINT.fullmatch(top[0])
     separators = hint[1] if hint else usual + _SEPARATORS
-    filled = [index for index, line in enumerate(top) if line.strip(f" \n{_SEPARATORS}")][bool(hint) :]
+    filled = [index for index, line in enumerate(top) if line.strip(f' \n"{_SEPARATORS}')][bool(hint) :]
 
     def named(index: int, separator: str) -> int:
         return sum(map(bool, _cells(top[index], separator)))

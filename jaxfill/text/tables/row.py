@@ -15,11 +15,10 @@ from typing import Any
 
 from jaxfill.errors import JaxfillError
 from jaxfill.text.display import brief
-from jaxfill.text.lines import MAX_TEXT_CHARS, first_invalid
+from jaxfill.text.lines import MAX_PROMPT_CHARS, MAX_TEXT_CHARS, first_invalid
 
 logger = logging.getLogger(__name__)
 
-MAX_PROMPT_CHARS = 1_000_000
 MAX_WORD_CHARS = 1_000  # In a word, an answer or a name.
 MAX_WORDS = 16  # In one list of intermediates.
 MAX_ANSWERS = 256
