@@ -8,7 +8,6 @@ import re
 import shutil
 import socket
 import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -22,21 +21,21 @@ CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket,cred_expire=10
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmdPidFile={folder}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MailProg=/bin/true
-NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 RealMemory=4000
-NodeName=second NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 RealMemory=4000
+NodeName=localhost NodeHostname={host} NodeAddr=127.0.0.1 CPUs=4 RealMemory=4000
 PartitionName=main Nodes=ALL Default=YES
 """
 
@@ -46,8 +45,7 @@ def ask(*command):
 
 
 @pytest.fixture(scope="module")
-def slurm():
-    """Two nodes, both of which are this machine."""
+def slurm(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         patch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin")
         if not all(map(shutil.which, ["munged", "slurmctld", "slurmd", "sbatch"])):
@@ -55,8 +53,8 @@ def slurm():
         host = socket.gethostname()
         if socket.gethostbyname(host) != "127.0.0.1":
             pytest.skip("Slurm listens on the host's own address, which is not 127.0.0.1")
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # A socket's path must be short.
-        settings = {"host": host.partition(".")[0], "user": getpass.getuser(), "ports": support.free_ports(3)}
+        folder = tmp_path_factory.mktemp("slurm")
+        settings = {"host": host.partition(".")[0], "user": getpass.getuser(), "ports": support.free_ports(2)}
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, **settings))
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
@@ -65,9 +63,9 @@ def slurm():
         munged = ["munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files]
         stack.enter_context(support.daemon(folder, *munged))
         wait_until((folder / "munge.socket").exists, 60)
-        for command in (["slurmctld"], ["slurmd", "-N", "localhost"], ["slurmd", "-N", "second"]):
-            stack.enter_context(support.daemon(folder, *command, "-D"))
-        wait_until(lambda: ask("sinfo", "-h", "-o", "%D %T") == "2 idle", 60)
+        for command in ("slurmctld", "slurmd"):
+            stack.enter_context(support.daemon(folder, command, "-D"))
+        wait_until(lambda: ask("sinfo", "-h", "-o", "%D %T") == "1 idle", 60)
         try:
             yield
         finally:
@@ -77,8 +75,12 @@ def slurm():
 
 @pytest.fixture
 def submit(slurm, cli):
+    """The one node runs two processes."""
+
     def run(*arguments):
-        status, printed, error = cli("launch", "slurm", "--nodes=2", "--name=job", *arguments)
+        status, printed, error = cli(
+            "launch", "slurm", "--sbatch=--ntasks-per-node=2", "--name=job", *arguments
+        )
         assert status == 0, error
         return printed.split()[-1]
 
@@ -153,7 +155,8 @@ import signal
 signal.signal(signal.SIGTERM, lambda *_: (time.sleep(3), print("saved"), sys.exit(143)))
 print("ready")
 time.sleep(600)"""
-    job = submit(f"--python={support.program(tmp_path / 'node', saves)}", "--", *READ)
+    # With the trap, the script outlives the signal and reaches its requeue, as it might by chance.
+    job = submit(f"--python={support.program(tmp_path / 'node', saves)}", "--setup=trap : TERM", "--", *READ)
     log = Path(f"job-{job}.log")
     wait_until(lambda: log.exists() and log.read_text().count("ready") == 2)
     ask("scancel", job)
