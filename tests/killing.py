@@ -46,9 +46,12 @@ def kill(arguments, *, watch, random, within, signal=signal.SIGKILL):
     ):
 
         def wait_until(condition):
-            while process.poll() is None and not condition():
+            while process.poll() is None:
+                start = time.thread_time()
+                if condition():
+                    return
                 assert time.monotonic() < deadline, "The command is stuck."
-                time.sleep(_POLL_SECONDS)
+                time.sleep(max(_POLL_SECONDS, 20 * (time.thread_time() - start)))  # Watching must stay cheap.
 
         try:
             with contextlib.suppress(psutil.NoSuchProcess):

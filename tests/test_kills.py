@@ -57,7 +57,7 @@ def contents(folder):
 def test_a_conversion_gives_the_uninterrupted_files(signals, tmp_path):
     source = tiny.write_checkpoint(tmp_path / "source", tiny.CONFIGS["llama"] | {"num_hidden_layers": 8})
     expected, out = contents(jaxfill.convert(source, tmp_path / "whole").folder), tmp_path / "out"
-    for state in stopped_states(["convert", "--model", source, "--out", out], out, signals, within=0.4):
+    for state in stopped_states(["convert", "--model", source, "--out", out], out, signals, within=0.12):
         if (state / "jaxfill.json").exists():
             assert_same_bits(arrays(state), arrays(source))
         else:

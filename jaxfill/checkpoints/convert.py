@@ -14,6 +14,7 @@ from jaxfill.checkpoints import destination, folders, quantizing
 from jaxfill.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from jaxfill.checkpoints.layout import UNFINISHED, part_of
 from jaxfill.checkpoints.manifest import Manifest, Part, Source
+from jaxfill.checkpoints.orbax_parts import save_part
 from jaxfill.checkpoints.slabs import checksums
 from jaxfill.checkpoints.tensors import stored_parts
 from jaxfill.errors import JaxfillError, StorageError
@@ -46,7 +47,7 @@ def convert(model: PathLike, out: PathLike, *, quantize: str | None = None) -> C
         raise JaxfillError("The output folder's name is empty.")
     folder = files.path(out)
     done = processes.by_writer(lambda: _convert(model, folder, quantize))
-    return Conversion(folder, **done | {"written": tuple(done["written"])})
+    return Conversion(folder, written=tuple(done.pop("written")), **done)
 
 
 def _convert(model: PathLike, folder: Path, quantize: str | None) -> dict[str, Any]:
@@ -150,8 +151,6 @@ def _write_parts(folder: Path, manifest: Manifest, parts: dict[str, Weights], to
 
 
 def _write_part(folder: Path, weights: Weights, to_pack: set[str]) -> Part:
-    from jaxfill.checkpoints.orbax_parts import save_part
-
     stored, rounding = dict(weights), {}
     for name in (name for name in weights if name in to_pack):
         stored[name], rounding[name] = quantizing.quantize_weight(name, weights[name])

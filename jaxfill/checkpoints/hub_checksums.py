@@ -1,5 +1,6 @@
 """The one check of a Hugging Face file's numbers that there is: the hub's cache names weights by their SHA-256."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -29,7 +30,8 @@ def verify_cached(paths: Iterable[Path]) -> None:
                     f"{path} is damaged or was edited: its SHA-256 is not the hub's. "
                     f"Delete {blobs[path]}, and it will be downloaded again."
                 )
-        files.write_text(marks / blobs[path].name, stamps[path])
+        with contextlib.suppress(OSError):  # Without the mark, the next run only hashes it again.
+            files.write_text(marks / blobs[path].name, stamps[path])
         bar.update()
 
     if due:
