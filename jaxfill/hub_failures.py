@@ -11,12 +11,11 @@ from collections.abc import Iterator
 
 from jaxfill import files
 from jaxfill.errors import JaxfillError
+from jaxfill.redaction import HIDDEN, redacted
 from jaxfill.text.display import visible
 
 _SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
 _KEPT = "Finished files are kept, so run the same command again"
-# Tokens, the password in a proxy's or mirror's URL, and the signature in a download's query.
-_SECRETS = re.compile(r"""\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+|(?<=://)[^\s/"']*(?=@)|(?<=\w\?)[^\s"']+""")
 
 
 class HubUnreachableError(JaxfillError):
@@ -120,7 +119,8 @@ def _checked_token() -> str | None:
 
 
 def _redacted(text: str, token: str | None) -> str:
-    return _SECRETS.sub("...", text.replace(token, "...") if token else text)
+    """The token may come from the client's own file, which `redacted` does not know."""
+    return redacted(text.replace(token, HIDDEN) if token else text)
 
 
 @contextlib.contextmanager

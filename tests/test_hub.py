@@ -361,7 +361,7 @@ def test_no_secret_reaches_a_message_or_a_log(
         hub.model_folder(name)
     shown = "".join(traceback.format_exception(caught.value)) + caplog.text
     assert TOKEN not in shown and SIGNATURE not in shown
-    assert fault is not signed or "model.safetensors?..." in caplog.text
+    assert fault is not signed or "model.safetensors?***" in caplog.text
 
 
 def test_processes_that_download_at_once_fetch_each_file_once_and_draw_no_bar(server, tmp_path):

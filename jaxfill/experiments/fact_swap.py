@@ -88,9 +88,8 @@ def load(source: Source, options: Mapping[str, Any]) -> list[list[Fact]]:
 
 def _is_flat(path: Path) -> bool:
     """Whether each row is a fact. In the official layout, which only JSON can hold, each is a category."""
-    return path.suffix.lower() not in (".json", ".jsonl", ".ndjson") or '"funcs"' not in read_text(
-        path, MAX_FILE_BYTES
-    )
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return not is_json or '"funcs"' not in read_text(path, MAX_FILE_BYTES).lower()
 
 
 def _unnested(path: Path) -> Iterator[Row]:

@@ -120,7 +120,7 @@ class Source:
 
     def _remembered(self, path: Path) -> Path:
         with opened(_within_limit(path)) as file:
-            self._digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[arg-type]
+            self._digest.update(hashlib.file_digest(file, "sha256").digest())  # type: ignore[call-overload]
         return path
 
 
