@@ -1,7 +1,9 @@
 """Checkpoints with real models' shapes and random weights, written a layer at a time in the published layout."""
 
+import functools
 import itertools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,12 @@ from jaxfill.checkpoints.assembly import assemble
 from jaxfill.checkpoints.checkpoint import describe
 from jaxfill.checkpoints.quantization import Quantization
 from jaxfill.checkpoints.tensors import Shape, Tensors
+from jaxfill.models.config import ModelConfig
 
 INDEX = "model.safetensors.index.json"
+# Tensors are cut from one pool, since drawing billions of numbers would take longer than the benchmarks.
+# Its length is prime, so no two rows of a tensor are alike.
+_POOL = 4_194_301
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
 MOONLIGHT_INT4 = {
     "model_type": "kimi_k2",
@@ -24,6 +30,7 @@ MOONLIGHT_INT4 = {
     "hidden_size": 2048,
     "intermediate_size": 11264,
     "num_attention_heads": 16,
+    "num_key_value_heads": 16,
     "q_lora_rank": None,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -56,6 +63,7 @@ KIMI_INT4 = MOONLIGHT_INT4 | {
     "hidden_size": 7168,
     "intermediate_size": 18432,
     "num_attention_heads": 64,
+    "num_key_value_heads": 64,
     "q_lora_rank": 1536,
     "moe_intermediate_size": 2048,
     "n_routed_experts": 384,
@@ -75,25 +83,48 @@ QWEN3_1_7B = {
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
 }
+QWEN3_0_6B = QWEN3_1_7B | {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
+QWEN3_8B = QWEN3_1_7B | {
+    "num_hidden_layers": 36,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
+GEMMA_2_2B = {
+    "model_type": "gemma2",
+    "vocab_size": 256000,
+    "max_position_embeddings": 8192,
+    "num_hidden_layers": 26,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
 
 
 def write_checkpoint(folder: Path, settings: dict[str, Any]) -> Path:
     """The index comes last, so a folder that has it is complete."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(settings))
-    config, _, quantization = describe(folder / "config.json")
+    config, weight_map, quantization = describe(folder / "config.json")
     listing, rng, index = _Listing(quantization), np.random.default_rng(0), {}
     assemble(config, listing)
     for number, (_, names) in enumerate(itertools.groupby(listing.shapes, lambda name: name.split(".")[:2])):
         tensors, file = {}, f"model-{number:05}.safetensors"
         for name in names:
-            shape, stored = listing.shapes[name], name if name.startswith("lm_head") else f"model.{name}"
+            shape, stored = listing.shapes[name], weight_map.stored_names(name)[name == "lm_head.weight"]
             if ".experts." in name:
                 experts = (stored.replace(".experts.", f".experts.{each}.") for each in range(shape[0]))
-                tensors |= {expert: _random_tensor(name, shape[1:], rng) for expert in experts}
+                tensors |= {expert: random_tensor(name, shape[1:], rng) for expert in experts}
             else:
-                tensors[stored] = _random_tensor(name, shape, rng)
-        save_file(tensors, folder / file)
+                tensors[stored] = random_tensor(name, shape, rng, config)
+        save_file(tensors, folder / file, {"format": "pt"})
         index |= dict.fromkeys(tensors, file)
     (folder / INDEX).write_text(json.dumps({"weight_map": index}))
     return folder
@@ -110,14 +141,32 @@ class _Listing(Tensors):
         self.shapes[name] = shape
 
 
-def _random_tensor(name: str, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+def random_tensor(
+    name: str, shape: Shape, rng: np.random.Generator, config: ModelConfig | None = None
+) -> np.ndarray:
     if name.endswith("_packed"):
-        words = rng.integers(0, 2**32, shape, np.uint32)
-        # A nibble of 0 means -8, which has no opposite. Making it 8 keeps the weights' mean at zero.
-        zero = ~(words | words >> 1 | words >> 2 | words >> 3) & 0x11111111
-        return (words | zero << 3).view(np.int32)
-    uniform = rng.random(shape, np.float32)
-    if name.endswith("_scale"):
-        return (0.004 + 0.002 * uniform).astype(ml_dtypes.bfloat16)
-    spread = 4 if "embed" in name else 3 * shape[-1] ** -0.5
-    return ((uniform - 0.5) * spread + name.endswith("norm.weight")).astype(ml_dtypes.bfloat16)
+        pool = _words()
+    elif name.endswith("_scale"):
+        pool = _uniform(0.005, 0.002)
+    else:
+        # A large table that was also the head would make every token predict itself.
+        spread = 4 if "embed" in name and config and not config.tied else 3 * shape[-1] ** -0.5
+        is_gain = name.endswith("norm.weight") and config and not config.norm.unit_offset
+        pool = _uniform(float(bool(is_gain)), spread)
+    start, size = rng.integers(_POOL), math.prod(shape)
+    cut = pool[start : start + min(size, _POOL)]
+    return cut.reshape(shape) if size <= _POOL else np.resize(cut, shape)
+
+
+@functools.cache
+def _words() -> np.ndarray:
+    words = np.random.default_rng(0).integers(0, 2**32, _POOL, np.uint32)
+    # A nibble of 0 means -8, which has no opposite. Making it 8 keeps the weights' mean at zero.
+    zero = ~(words | words >> 1 | words >> 2 | words >> 3) & 0x11111111
+    return np.tile((words | zero << 3).view(np.int32), 2)
+
+
+@functools.cache
+def _uniform(centre: float, spread: float) -> np.ndarray:
+    uniform = np.random.default_rng(0).random(_POOL, np.float32)
+    return np.tile(((uniform - 0.5) * spread + centre).astype(ml_dtypes.bfloat16), 2)

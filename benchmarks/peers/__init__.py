@@ -1,0 +1,1 @@
+"""The same work in PyTorch, written to be as fast as its method allows."""
