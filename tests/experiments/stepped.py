@@ -55,17 +55,18 @@ class Stepped:
                 if start not in stage.done:
                     self.before_batch(len(self.batches))
                     self.batches.append((arm, start))
-                    stage.add({row: result(arm, row, context.seed) for row in range(start, start + ROWS)})
+                    stage.add({row: result(arm, row, context) for row in range(start, start + ROWS)})
             for row, item in enumerate(items):
-                text, margin = stage.done[row]
-                records.append({"item": item, "arm": arm, "text": text, "margin": margin})
+                text, margin, bulk = stage.done[row]
+                records.append({"item": item, "arm": arm, "text": text, "margin": margin, "bulk": bulk})
         if context.folder:
             processes.by_writer(lambda: files.write_text(context.folder / NOTE, str(context.seed)))
         return records
 
 
-def result(arm, row, seed):
-    return "four" if arm == "edit" and row % 4 else "none", np.float32(row + seed) / 7
+def result(arm, row, context):
+    text = "four" if arm == "edit" and row % 4 else "none"
+    return text, np.float32(row + context.seed) / 7, "." * context.options["steps"]
 
 
 def contents(folder):

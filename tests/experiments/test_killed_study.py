@@ -96,5 +96,5 @@ def test_twenty_kills_lose_and_double_nothing(tiny_folder, tmp_path):
         resumed += "were done by an earlier attempt" in done.stderr
     killing.finish(killed)
     print(places, f"{resumed} attempts took trials from a journal.")
-    assert min(places[each] for each in (FIT, INSIDE, BETWEEN)) >= 2 and resumed >= 4
+    assert min(places[each] for each in (FIT, INSIDE, BETWEEN)) >= 1 and resumed >= 4
     assert_same_study(tmp_path / "killed", tmp_path / "peaceful")

@@ -14,7 +14,8 @@ from jaxfill.experiments import runs
 from tests.claude_mock import answer
 from tests.experiments.stepped import BATCHES, Stepped
 
-COMMAND = [sys.executable, "-m", "tests.experiments.stepped", "--model=model", "--out=out"]
+BULK = 500_000  # For each trial, so that a stage is more than one message between processes can hold.
+COMMAND = [sys.executable, "-m", "tests.experiments.stepped", "--model=model", "--out=out", f"--steps={BULK}"]
 
 
 def job(homes, *flags, second_only=None):
@@ -57,7 +58,9 @@ def test_all_stop_resume_reuse_and_refuse_together_and_one_writes_prints_and_ask
         assert "The judge" in first[1] and not second[1] and "out/stepped" not in second[2]
     assert len(claude.requests) == 2 and not (homes[1] / "out").exists()
     stored = runs.read_run(homes[0] / "out/stepped")
-    assert stored.records == jaxfill.run(Stepped().experiment, "model", judge="claude-mock").records
+    assert (
+        stored.records == jaxfill.run(Stepped().experiment, "model", steps=BULK, judge="claude-mock").records
+    )
     assert stored.summary["hardware"]["processes"] == 2
 
     first, second = job(homes, "--seed=1")
