@@ -36,6 +36,9 @@ _FAILING_SECONDS = 3  # For the others to meet the same error, and report it the
 _HEARTBEAT_SECONDS = 30
 _JOINING_SECONDS = 900  # Pods start one by one, each after pulling its image.
 _SCRIPT_SECONDS = 300
+_DAY_SECONDS = (
+    86400  # For a wait as long as the job, which would otherwise leave a request behind each second.
+)
 _END = "jaxfill/end"
 
 Value = TypeVar("Value")
@@ -164,18 +167,18 @@ class _Job:
                 status = int(any(self.exchange("", seconds)))
             except SystemExit:
                 status = self._failure
-            except (TimeoutError, KeyboardInterrupt):
+            except (RuntimeError, TimeoutError, KeyboardInterrupt):
                 status = 1
         with contextlib.suppress(RuntimeError):  # The first announcement stands.
             self._client.key_value_set(_END, f"{self.index} {status}")
         self._leaving.set()
         self.watcher.join()
 
-    def _wait_for(self, key: str, deadline: float = math.inf) -> str:
-        # In short waits, since Python handles a signal only between them.
+    def _wait_for(self, key: str, deadline: float = math.inf, step_seconds: int = 1) -> str:
+        """Python handles a signal only between steps."""
         while True:
             try:
-                return self._client.blocking_key_value_get(key, 1000)
+                return self._client.blocking_key_value_get(key, 1000 * step_seconds)
             except RuntimeError as error:
                 if self._failure:
                     raise SystemExit(self._failure) from None
@@ -188,7 +191,7 @@ class _Job:
         """A thread, because the main one may be in a collective that will never end."""
         status = LOST
         try:
-            first, self._failure = map(int, self._wait_for(_END).split())
+            first, self._failure = map(int, self._wait_for(_END, step_seconds=_DAY_SECONDS).split())
             if not self._failure:
                 status = 0
                 return
@@ -280,9 +283,9 @@ def _keep_collectives_on_loopback() -> None:
 
 def _reserve_output() -> None:
     """Gloo and NCCL log to standard output, where they would spoil a command's --json."""
-    if sys.stdout and sys.stdout is sys.__stdout__:
+    if (old := sys.__stdout__) and old is sys.stdout:
         _flush()
-        sys.stdout = os.fdopen(os.dup(1), "w", 1, encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+        sys.stdout = os.fdopen(os.dup(1), "w", 1, encoding=old.encoding, errors=old.errors)
         os.dup2(2, 1)
 
 

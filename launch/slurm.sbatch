@@ -22,6 +22,7 @@ exec python -m jaxfill study --model=moonshotai/Kimi-K2-Thinking --mesh=expert=1
 END
 
 # The processes end together. Killing the rest at the first exit would cut a save short and hide the status.
+# --wait ends those that wait for one that never started. A command without a mesh needs a script for one node.
 status=0
 srun --kill-on-bad-exit=0 --wait=60 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK} \
   bash -c "$task" || status=$?

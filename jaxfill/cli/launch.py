@@ -79,7 +79,7 @@ def _define_slurm(values: app.Flags) -> None:
 
 def _define_kubernetes(values: app.Flags) -> None:
     _define_request(values)
-    flags.DEFINE_string("image", "jaxfill", "An image built from launch/Dockerfile.", values)
+    flags.DEFINE_string("image", None, "An image built from launch/Dockerfile.", values)
     flags.DEFINE_string("namespace", None, "By default, kubectl's current one.", values)
     about = "CLAIM:/mount or /host/path:/mount. The first is the working folder, and holds the caches."
     flags.DEFINE_multi_string("volume", [], about, values)
@@ -182,10 +182,13 @@ def _slurm(values: app.Flags, job: Job, _: app.Flags) -> None:
 
 
 def _kubernetes(values: app.Flags, job: Job, theirs: app.Flags) -> None:
+    if not (values.image or values.dry_run):
+        raise JaxfillError("Give --image, such as one built from launch/Dockerfile.")
+    image = values.image or "IMAGE"
     labels, resources = parse_pairs(values.label, "--label"), parse_pairs(values.resource, "--resource")
     request = _request(values, job)
     cluster = kubernetes.Cluster(
-        values.image, values.namespace, values.volume, values.secret, labels, resources, values.pod
+        image, values.namespace, values.volume, values.secret, labels, resources, values.pod
     )
     manifest = kubernetes.manifest(job, request, cluster)
     for path in (theirs[name].value for name in ("out", "html") if name in theirs):

@@ -21,7 +21,8 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def main() -> int:
-    order = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[attr-defined]
+    # Unbuffered, so as not to swallow the next line.
+    order = json.loads(sys.stdin.buffer.raw.readline())  # type: ignore[union-attr]
     environment = os.environ | order["environment"]
     try:
         environment |= gpu_share(environment, order["slot"], order["slots"], order["gpus"])

@@ -42,6 +42,7 @@ def script(job: Job, request: Request, cluster: Cluster) -> str:
         environment=job.environment,
         command=command,
         srun=cluster.srun,
+        nodes=job.nodes,
         restarts=job.restarts,
         mistakes=MISTAKES,
         ports=PORTS,

@@ -68,11 +68,15 @@ def dry_words(cli, *command):
         (["slurm", "--env=JAXFILL_PROCESS=1", *FIT], "cannot set"),
         (["slurm", "--", "read", "--model=m", "--prompt", "a" * 130_000], "longer than the limit"),
         (["kubernetes", "--name=Kimi_K2", *FIT], "--name"),
-        (["kubernetes", "--volume=data", *FIT], "--volume takes"),
-        (["kubernetes", "--pod=[", *FIT], "--pod takes"),
-        (["kubernetes", *FIT, "--out=lens.safetensors"], "lost with the pod"),
-        (["kubernetes", "--volume=data:/data", *FIT, "--out=../database/lens"], "lost with the pod"),
-        (["kubernetes", *FIT, os.fsdecode(b"--column=\xff")], "only UTF-8"),
+        (["kubernetes", "--image=i", "--volume=data", *FIT], "--volume takes"),
+        (["kubernetes", "--image=i", "--pod=[", *FIT], "--pod takes"),
+        (["kubernetes", *FIT], "Give --image"),
+        (["kubernetes", "--image=i", *FIT, "--out=lens.safetensors"], "lost with the pod"),
+        (
+            ["kubernetes", "--image=i", "--volume=data:/data", *FIT, "--out=../database/lens"],
+            "lost with the pod",
+        ),
+        (["kubernetes", "--image=i", *FIT, os.fsdecode(b"--column=\xff")], "only UTF-8"),
         (["local", "--hosts=a,b", "--nodes=3", *FIT], "--hosts lists 2"),
         (["local", "--hosts=a,,b", *FIT], "empty name"),
         (["local", "--hosts=a", "--ssh=", *FIT], "--ssh"),
@@ -106,12 +110,12 @@ def test_a_token_among_the_flags_is_refused_unseen(cli, arguments, secret):
     assert secret not in printed + error
 
 
-@pytest.mark.parametrize("target", ["slurm", "kubernetes"])
+@pytest.mark.parametrize("target", [["slurm"], ["kubernetes", "--image=i"]])
 def test_what_is_submitted_is_what_a_dry_run_prints(cli, clients, target):
-    status, printed, _ = cli("launch", target, "--dry_run", "--", *READ)
+    status, printed, _ = cli("launch", *target, "--dry_run", "--", *READ)
     assert status == 0 and TOKEN not in printed and not any(map(records, clients))
     assert all(line.isprintable() for line in printed.split("\n"))
-    status, said, _ = cli("launch", target, "--", *READ)
+    status, said, _ = cli("launch", *target, "--", *READ)
     assert status == 0 and said.startswith("Submitted jaxfill-read-")
     assert "---\n".join(call["input"] for client in clients for call in records(client)) == printed
 
@@ -127,7 +131,7 @@ def test_a_missing_or_refusing_client_is_named(cli, tmp_path, monkeypatch):
     support.program(tmp_path / "bin" / "sbatch", "sys.exit(1)")
     assert "sbatch did not accept" in cli("launch", "slurm", *FIT)[2]
     monkeypatch.setenv("PATH", str(tmp_path / "empty"))
-    assert "There is no kubectl" in cli("launch", "kubernetes", *FIT)[2]
+    assert "There is no kubectl" in cli("launch", "kubernetes", "--image=i", *FIT)[2]
 
 
 def test_a_command_without_a_mesh_gets_one_node(cli):

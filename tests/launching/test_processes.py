@@ -11,6 +11,7 @@ import pytest
 
 from jaxfill import processes
 from jaxfill.errors import JaxfillError
+from jaxfill.launching.keeper import shell_status
 from tests.launching.support import free_ports
 
 slow = pytest.mark.slow
@@ -33,7 +34,7 @@ def run_members(end, **environment):
             members.append(stack.enter_context(member))
             stack.callback(member.kill)
         outputs = [member.communicate(timeout=200) for member in members]
-    return [member.returncode for member in members], *zip(*outputs, strict=True)
+    return [shell_status(member.returncode) for member in members], *zip(*outputs, strict=True)
 
 
 def test_processes_agree_on_loopback_and_past_a_proxy():
@@ -56,9 +57,9 @@ def test_processes_agree_on_loopback_and_past_a_proxy():
         pytest.param("exits", [2, 2], "", marks=slow),
         pytest.param("finishes early", [1, 1], "Process 1 has finished early", marks=slow),
         # The survivor must not exit with 1, which a scheduler would not retry.
-        pytest.param("is killed", [-6, -9], "", marks=slow),
-        pytest.param("is killed in silence", [-6, -9], "", marks=slow),
-        pytest.param("the first is killed", [-9, -6], "", marks=slow),
+        pytest.param("is killed", [134, 137], "", marks=slow),
+        pytest.param("is killed in silence", [134, 137], "", marks=slow),
+        pytest.param("the first is killed", [137, 134], "", marks=slow),
     ],
 )
 def test_when_one_process_ends_all_do(end, expected, said):

@@ -20,8 +20,11 @@ exec {{ command }}
 END
 
 # The processes end together. Killing the rest at the first exit would cut a save short and hide the status.
+{% if nodes > 1 %}
+# --wait ends those that wait for one that never started. A command without a mesh needs a script for one node.
+{% endif %}
 status=0
-srun --kill-on-bad-exit=0 --wait=60 ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK} \
+srun --kill-on-bad-exit=0 --wait={{ 60 if nodes > 1 else 0 }} ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK} \
   {% for option in srun %}{{ option | word }} {% endfor %}bash -c "$task" || status=$?
 {% if restarts %}
 
