@@ -33,6 +33,7 @@ _LONGEST_RANGE = 2**20
 _WRITERS_TURN_SECONDS = 6
 
 
+@processes.together()
 def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
     """A user's mistake gives one message and no traceback.
 

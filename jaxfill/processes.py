@@ -20,7 +20,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -39,6 +38,7 @@ _SCRIPT_SECONDS = 300
 _DAY_SECONDS = (
     86400  # For a wait as long as the job, which would otherwise leave a request behind each second.
 )
+_PIECE = 2**20  # Characters. The coordinator takes messages of 4 MB.
 _END = "jaxfill/end"
 
 Value = TypeVar("Value")
@@ -95,7 +95,7 @@ def together() -> Iterator[None]:
         raise
     except Exception:
         if (job := _job()) and job.watcher.is_alive():
-            traceback.print_exc()
+            sys.excepthook(*sys.exc_info())  # A command's hides secrets.
             job.leave(1)
         raise
     if job := _job():
@@ -152,8 +152,8 @@ class _Job:
 
     def exchange(self, text: str, seconds: float = math.inf) -> list[str]:
         now, deadline = next(self._rounds), time.monotonic() + seconds
-        self._client.key_value_set(f"jaxfill/{now}/{self.index}", text)
-        texts = [self._wait_for(f"jaxfill/{now}/{index}", deadline) for index in range(self.size)]
+        self._put(f"jaxfill/{now}/{self.index}", text)
+        texts = [self._get(f"jaxfill/{now}/{index}", deadline) for index in range(self.size)]
         if now:  # All have written in this round, so all have read the last.
             self._client.key_value_delete(f"jaxfill/{now - 1}/{self.index}")
         return texts
@@ -173,6 +173,17 @@ class _Job:
             self._client.key_value_set(_END, f"{self.index} {status}")
         self._leaving.set()
         self.watcher.join()
+
+    def _put(self, key: str, text: str) -> None:
+        """A long text goes on in keys below `key`, which are deleted with it."""
+        first, *rest = (text[start : start + _PIECE] for start in range(0, len(text) or 1, _PIECE))
+        for number, piece in enumerate(rest):
+            self._client.key_value_set(f"{key}/{number}", piece)
+        self._client.key_value_set(key, f"{len(rest)} {first}")
+
+    def _get(self, key: str, deadline: float) -> str:
+        more, _, first = self._wait_for(key, deadline).partition(" ")
+        return first + "".join(self._wait_for(f"{key}/{number}", deadline) for number in range(int(more)))
 
     def _wait_for(self, key: str, deadline: float = math.inf, step_seconds: int = 1) -> str:
         """Python handles a signal only between steps."""

@@ -7,10 +7,8 @@ from typing import Any
 HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|KEY_ID|SECRET|PASSWORD)$", re.IGNORECASE)
 _SHORTEST_SECRET = 12  # Shorter values, such as "true" or "none", are also ordinary words.
-_SECRET_TEXT = re.compile(
-    r"(?<=://)[^\s/\"']+(?=@)"  # A URL's user and password.
-    r"|\bhf_[A-Za-z0-9]{30,}|\bsk-ant-[\w-]+"  # The hub's tokens and the Claude API's keys.
-)
+KNOWN_TOKENS = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-ant-[\w-]+")  # The hub's, and the Claude API's.
+_URL_USER = re.compile(r"(?<=://)[^\s/\"']+(?=@)")  # With any password.
 _URL_QUERY = re.compile(r"(://[^\s?\"']*\?)[^\s\"']+")  # A signed URL's signature is there.
 
 
@@ -22,8 +20,17 @@ def redacted(value: Any) -> Any:
         return list(map(redacted, value))
     if not isinstance(value, str):
         return value
-    secrets = (os.environ[name].strip() for name in os.environ if _SECRET_VARIABLE.search(name))
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            value = value.replace(secret, HIDDEN)
-    return _URL_QUERY.sub(rf"\1{HIDDEN}", _SECRET_TEXT.sub(HIDDEN, value))
+    for secret in sorted(secrets_here(), key=len, reverse=True):
+        value = value.replace(secret, HIDDEN)
+    return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, KNOWN_TOKENS.sub(HIDDEN, value)))
+
+
+def secrets_here() -> dict[str, str]:
+    """Each secret of this environment, with its variable's name."""
+    return {value.strip(): name for name, value in os.environ.items() if is_secret(name, value)}
+
+
+def is_secret(name: str, value: str) -> bool:
+    """The path of a key's file is no secret."""
+    named_so = bool(_SECRET_VARIABLE.search(name))
+    return named_so and len(value.strip()) >= _SHORTEST_SECRET and not os.access(value, os.F_OK)

@@ -37,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     name, command, arguments = find_command(arguments)
     if os.environ.get(processes.COUNT) and not _uses_mesh(command):
         _leave_to_the_first(name)
-    with processes.together():
-        app.run(name, command, arguments)
+    app.run(name, command, arguments)
 
 
 def find_command(words: Sequence[str]) -> tuple[str, ModuleType, list[str]]:

@@ -20,7 +20,6 @@ from jaxfill import files, processes
 from jaxfill.errors import JaxfillError, StorageError
 from jaxfill.experiments import runs
 from jaxfill.experiments.runs import HISTORY, MEASURING, STARTED, Json, Run
-from jaxfill.experiments.sharing import from_writer
 from jaxfill.redaction import redacted
 
 logger = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ def attempt(
 ) -> Iterator[Run | None]:
     """Yields the finished run if it is to be reused. Otherwise `folder / MEASURING` is ready for the work."""
     with holding(folder):
-        stored = from_writer(lambda: _begin(folder, header, code, flags, overwrite, job))
+        stored = processes.by_writer(lambda: _begin(folder, header, code, flags, overwrite, job))
         try:
             yield Run(**stored) if stored else None
         except Exception:

@@ -28,7 +28,6 @@ import numpy as np
 
 from jaxfill import files, processes, stopping
 from jaxfill.errors import JaxfillError
-from jaxfill.experiments.sharing import from_writer
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +95,7 @@ class _Journal:
             self._stage = _checksum(json.dumps([self._stage, label, count, _encoded(identity)]).encode())
             return [entry for path in self._own_files() for entry in _entries(path)]
 
-        done = {index: _decoded(result) for index, result in from_writer(read)}
+        done = {index: _decoded(result) for index, result in processes.by_writer(read)}
         if done:
             logger.info("%s: %d of %d trials were done by an earlier attempt.", label, len(done), count)
         # A process that stopped alone in a batch would leave the rest waiting for it.

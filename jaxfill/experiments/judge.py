@@ -14,7 +14,6 @@ from typing import Any
 from jaxfill import files, processes
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments.experiment import Json, Question
-from jaxfill.experiments.sharing import from_writer
 from jaxfill.progress import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -68,7 +67,7 @@ class Judge:
         """None means ungraded. Only answers are cached, so asking again retries just the failures."""
         # Equal questions are asked once, in an order that says nothing of where they came from.
         distinct = sorted(set(questions), key=lambda question: self._path(question).name)
-        return dict(zip(distinct, from_writer(lambda: self._asked(distinct)), strict=True))
+        return dict(zip(distinct, processes.by_writer(lambda: self._asked(distinct)), strict=True))
 
     def _asked(self, distinct: list[Question]) -> list[bool | None]:
         outcomes, self._failures = {}, 0

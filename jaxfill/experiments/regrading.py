@@ -13,7 +13,6 @@ from jaxfill.experiments.experiment import Experiment, Json
 from jaxfill.experiments.judge import Judge
 from jaxfill.experiments.protocol import Protocol, as_protocol
 from jaxfill.experiments.results import Result
-from jaxfill.experiments.sharing import from_writer
 
 # The switches that can change after measuring.
 GRADING_SWITCHES = ("word_boundaries", "interval", "answered_only")
@@ -45,7 +44,7 @@ def _sound_runs(folder: files.PathLike) -> list[str]:
 
 def _regraded(folder: Path, rules: Protocol | None, judge: Judge | None) -> Result:
     with attempts.holding(folder):
-        run = runs.Run(**from_writer(lambda: vars(runs.read_run(folder))))
+        run = runs.Run(**processes.by_writer(lambda: vars(runs.read_run(folder))))
         try:
             header = run.summary if rules is None else _with_rules(run.summary, rules)
             result = assess(catalogue.find(header["experiment"]), header, run.records)

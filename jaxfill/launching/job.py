@@ -9,13 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxfill import processes
 from jaxfill.errors import JaxfillError
+from jaxfill.redaction import KNOWN_TOKENS, is_secret, secrets_here
 from jaxfill.text.display import visible
 
 MISTAKES = (1, 2)  # Statuses that a restart would only repeat.
 PORTS = range(20000, 30000)  # Below those that Linux gives to outgoing connections.
-_SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)$", re.IGNORECASE)
-_SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-ant-[\w-]{20,}|\b[a-z][a-z0-9]*://[^\s/:@]+:[^\s/@]+@")
-_SHORTEST_SECRET = 8
+_URL_PASSWORD = re.compile(r"://[^\s/:@]+:[^\s/@]+@")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +40,10 @@ class Request:
 
 def refuse_secrets(texts: Iterable[str]) -> None:
     """A job's text ends up in scripts, manifests, process lists and logs. The message does not repeat it."""
-    known = {value: f"the value of {name}" for name, value in os.environ.items() if _is_secret(name, value)}
+    known = {value: f"the value of {name}" for value, name in secrets_here().items()}
     for text in texts:
         found = [what for value, what in known.items() if value in text]
-        if _SECRET_TEXT.search(text):
+        if KNOWN_TOKENS.search(text) or _URL_PASSWORD.search(text):
             found.append("a token, key or password")
         if found:
             raise _exposed(found[0])
@@ -55,7 +54,7 @@ def parse_environment(settings: Iterable[str]) -> dict[str, str]:
     for name, value in environment.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in processes.VARIABLES:
             raise JaxfillError(f"--env cannot set {name!r}.")
-        if _is_secret(name, value):
+        if is_secret(name, value):
             raise _exposed(f"the value of {name}")
     return environment
 
@@ -98,13 +97,6 @@ def submit(command: Sequence[str], text: str) -> str:
     if done.returncode:
         raise JaxfillError(f"{command[0]} did not accept the job.")
     return done.stdout.strip()
-
-
-def _is_secret(name: str, value: str) -> bool:
-    """The path of a key's file is no secret."""
-    return (
-        bool(_SECRET_NAME.search(name)) and len(value) >= _SHORTEST_SECRET and not os.access(value, os.F_OK)
-    )
 
 
 def _exposed(what: str) -> JaxfillError:

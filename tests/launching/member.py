@@ -36,7 +36,7 @@ def agree():
     gathered = collective()
     listening = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
     seen = [processes.count(), processes.is_writer(), processes.by_writer(processes.is_writer), refusal]
-    everyone = processes.from_each([*seen, gathered, listening, "é" * 100_000])
+    everyone = processes.from_each([*seen, gathered, listening, "é" * 1_000_000])
     if processes.is_writer():
         print(json.dumps(everyone))
 

@@ -46,7 +46,7 @@ def test_processes_agree_on_loopback_and_past_a_proxy():
     for index, (*seen, listening, long) in enumerate(json.loads(printed)):
         assert seen == [2, index == 0, True, "refused", [0, 1]]
         assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
-        assert long == "é" * 100_000
+        assert long == "é" * 1_000_000
 
 
 @pytest.mark.parametrize(
