@@ -65,7 +65,7 @@ def kill(arguments, *, watch, random, within, signal=signal.SIGKILL):
                 process.kill()
         output.seek(0), errors.seek(0)
         done = subprocess.CompletedProcess(process.args, process.returncode, output.read(), errors.read())
-    assert done.returncode in (0, -signal, 128 + signal), done.stderr
+    assert done.returncode in (0, -signal, 128 + signal), f"Status {done.returncode}: {done.stderr}"
     return done
 
 

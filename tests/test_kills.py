@@ -72,12 +72,8 @@ def test_a_fit_gives_the_uninterrupted_lens(signals, tiny_folder, tiny_model, tm
     def fit(folder):
         jaxfill.fit(tiny_model("llama"), prompts=40, out=folder / "lens", **SHORT)
         lens = Lens.load(folder / "lens")
-        return (
-            lens.jacobians,
-            lens.contrasts,
-            dict(lens.provenance),
-            sorted(path.name for path in folder.iterdir()),
-        )
+        made = lens.provenance.model_dump(exclude={"check_error"})  # Each run checks its own first prompt.
+        return lens.jacobians, lens.contrasts, made, sorted(path.name for path in folder.iterdir())
 
     expected, out = fit(tmp_path / "whole"), tmp_path / "out"
     flags = [f"--{name}={value}" for name, value in (SHORT | {"prompts": 40, "out": out / "lens"}).items()]

@@ -68,7 +68,7 @@ class Checkpoint:
         rows = in_parallel(
             _first_row, weights.values(), REQUESTS_AT_ONCE if files.is_remote(self.folder) else 1
         )
-        return Fingerprint.of(self.host.config, dict(zip(weights, rows, strict=True)))
+        return Fingerprint.of(self.host.config, dict(zip(weights, map(_numbers, rows), strict=True)))
 
 
 def describe(config_path: Path) -> tuple[ModelConfig, WeightMap, Quantization]:
@@ -139,8 +139,11 @@ def _same_numbers(one: Any, other: Any) -> bool:
     return all(same(slice(row, row + _ROWS_COMPARED)) for row in range(0, one.shape[0], _ROWS_COMPARED))
 
 
-def _first_row(weight: Any) -> np.ndarray:
-    row = jax.tree.map(lambda leaf: leaf[(slice(1),) * (len(leaf.shape) - 1)], weight)
+def _first_row(weight: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[(slice(1),) * (len(leaf.shape) - 1)], weight)
+
+
+def _numbers(row: Any) -> np.ndarray:
     return np.ravel(row if isinstance(row, np.ndarray) else _dequantize(row, np.float32))
 
 
