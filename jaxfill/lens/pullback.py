@@ -146,27 +146,37 @@ def _dense_jacobian(mlp: Mlp, slopes: Sequence[Array]) -> Float[Array, "batch po
 def _routed_jacobian(
     moe: Moe, x: Hidden, chosen: Array, mesh: Mesh
 ) -> Float[Array, "batch position embed embed"]:
-    """Sums `weight * d expert + expert * d weight` over each position's experts, reading each once."""
+    """Sums `weight * d expert + expert * d weight` over each position's experts."""
 
     def weigh(token: Array, choice: Array) -> tuple[Array, Array]:
         weights = moe.router.weigh(moe.router.scores(token), choice)
         return weights, weights
 
     def serve(shard: Shard, tokens: Array, weights: Array, weight_gradients: Array) -> Array:
-        def add_pair(index: Array, total: Array) -> Array:
-            token, choice = jnp.divmod(shard.order[index], weights.shape[1])
-            packed = shard.expert(shard.slots[index])
-            *inputs, down = (quant.dequantize(weight, x.dtype) for weight in packed)
-            preactivations = [einsum("fi,i->f", weight, tokens[token]) for weight in inputs]
-            slopes = [weights[token, choice] * slope for slope in _slopes(shard.activation, preactivations)]
-            neurons = _neuron_gradients(
-                [*slopes, activate(shard.activation, *preactivations)],
-                [*inputs, weight_gradients[token, choice]],
-            )
-            return total.at[token].add(einsum("of,fi->oi", down, neurons.astype(x.dtype)))
+        preactivations = [each.astype(jnp.float32) for each in shard.preactivations(tokens)]
+        slopes, outputs = (
+            _slopes(shard.activation, preactivations),
+            activate(shard.activation, *preactivations),
+        )
+        places = jnp.argsort(shard.order).reshape(weights.shape)
+        choices = jnp.argsort(places)  # Each token's, with those that fall to this device first.
 
-        zeros = jnp.zeros((*tokens.shape, tokens.shape[1]), jnp.float32)
-        return jax.lax.fori_loop(0, shard.sizes.sum(), add_pair, zeros)
+        def of_token(token: Array) -> Array:
+            # A sum that is carried, and not scattered, lets a GPU add in the matmul itself.
+            def add_expert(index: Array, total: Array) -> Array:
+                choice = choices[token, index]
+                place, weight = places[token, choice], weights[token, choice]
+                *inputs, down = (quant.dequantize(each, x.dtype) for each in shard.expert(shard.slots[place]))
+                neurons = _neuron_gradients(
+                    [*(weight * slope[place] for slope in slopes), outputs[place]],
+                    [*inputs, weight_gradients[token, choice]],
+                )
+                return total + einsum("of,fi->oi", down, neurons.astype(x.dtype))
+
+            zeros = jnp.zeros((tokens.shape[1],) * 2, jnp.float32)
+            return jax.lax.fori_loop(0, (places[token] < shard.sizes.sum()).sum(), add_expert, zeros)
+
+        return jax.lax.map(of_token, jnp.arange(len(tokens)))
 
     tokens, chosen = x.reshape(-1, x.shape[-1]), chosen.reshape(-1, chosen.shape[-1])
     weight_gradients, weights = jax.vmap(jax.jacrev(weigh, has_aux=True))(tokens.astype(jnp.float32), chosen)

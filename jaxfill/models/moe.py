@@ -128,13 +128,14 @@ class Shard(struct.PyTreeNode):
 
         return jax.tree.map(pinned, quant.pick(self.weights, self.first + slot))
 
-    def __call__(self, x: Float[Array, "token embed"], weights: Float[Array, "token choice"]) -> Array:
-        def project(rows: Array, weight: quant.Weight) -> Array:
-            return quant.grouped_matmul(rows, weight, self.sizes, self.first)
+    def preactivations(self, x: Float[Array, "token embed"]) -> list[Float[Array, "pair width"]]:
+        """The gate's and the up projection's, for each sorted pair."""
+        rows = x[self.order // (len(self.order) // max(len(x), 1))]
+        return [quant.grouped_matmul(rows, weight, self.sizes, self.first) for weight in self.weights[:2]]
 
-        gate, up, down = self.weights
-        rows = x[self.order // weights.shape[1]]
-        outputs = project(activate(self.activation, project(rows, gate), project(rows, up)), down)
+    def __call__(self, x: Float[Array, "token embed"], weights: Float[Array, "token choice"]) -> Array:
+        neurons = activate(self.activation, *self.preactivations(x))
+        outputs = quant.grouped_matmul(neurons, self.weights[2], self.sizes, self.first)
         outputs = outputs[jnp.argsort(self.order)].reshape(*weights.shape, -1)
         return (outputs.astype(jnp.float32) * weights[..., None]).sum(1)
 

@@ -4,22 +4,18 @@
 device over the groups that have rows, dequantizes each once, and multiplies its rows a tile at a time.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxfill.quant import lanes
 from jaxfill.quant.linear import contract
-from jaxfill.quant.weights import (
-    NIBBLES_PER_WORD,
-    Int4,
-    KernelInt4,
-    Weight,
-    dequantize,
-    pick,
-    round_to,
-    shape_of,
-    unpack,
-)
+from jaxfill.quant.weights import Int4, KernelInt4, Weight, dequantize, pick, round_to, shape_of
+
+# On a CPU, unpacking a matrix and multiplying one tile takes as long as this many fused products with a row.
+_FUSED_ROWS = 4
 
 
 def grouped_matmul_xla(
@@ -33,35 +29,57 @@ def grouped_matmul_xla(
 ) -> jax.Array:
     """See `grouped_matmul`. If `transposed`, maps `[rows, out]` to `[rows, in]` instead."""
     rows, groups, dtype = len(x), len(group_sizes), x.dtype
+    in_lanes = cpu and isinstance(weight, Int4)
+    # XLA on a CPU repacks a product's right operand each time, so the matrix goes on the left where it can.
+    matrix_first = cpu and not transposed
     if cpu:
         # A CPU computes in float32 anyway, and would convert all of a narrower buffer for each tile.
         x = x.astype(jnp.promote_types(dtype, jnp.float32))
-        if rows <= groups and not transposed and not isinstance(weight, jax.Array):
-            return _multiply_row_by_row(x, weight, group_sizes, first_group, dtype).astype(dtype)
+    out = jnp.zeros((rows, shape_of(weight)[2 if transposed else 1]), x.dtype)
+    tiled = group_sizes > 0
+    if isinstance(weight, Int4) and matrix_first:
+        if dtype == jnp.float32 and rows <= 4 * _FUSED_ROWS * groups:
+            tiled = group_sizes > _FUSED_ROWS
+            out = _multiply_row_by_row(x, weight, group_sizes, first_group, ~tiled)
+        x = lanes.to_lane_order(x)
 
-    # Each tile reads the whole matrix, so a tile shorter than about this would be no quicker.
-    free_rows = 4 if cpu else 256
-    tile_rows = min(rows, max(free_rows, min(-(-rows // groups), 1024)))
+    tile_rows = min(rows, _tile_rows(-(-rows // groups), cpu, matrix_first))
     ends = jnp.cumsum(group_sizes)
-    (active,) = jnp.nonzero(group_sizes, size=groups)
+    (active,) = jnp.nonzero(tiled, size=groups)
 
     def multiply_group(index: jax.Array, out: jax.Array) -> jax.Array:
         group = active[index]
         start, end = ends[group] - group_sizes[group], ends[group]
-        matrix = dequantize(_pin(pick(weight, first_group + group)), dtype).astype(x.dtype)
+        expert = _pin(pick(weight, first_group + group))
+        if in_lanes and isinstance(expert, Int4):
+            unpacked = lanes.lanes(expert)
+            unpacked = (unpacked if dtype == x.dtype else round_to(unpacked, dtype)).astype(x.dtype)
+        else:
+            unpacked = dequantize(expert, dtype).astype(x.dtype)
 
         def multiply_tile(tile: jax.Array, out: jax.Array) -> jax.Array:
             top = jnp.minimum(start + tile * tile_rows, rows - tile_rows)
-            product = contract(lax.dynamic_slice_in_dim(x, top, tile_rows), matrix, 0 if transposed else 1)
-            row = top + jnp.arange(tile_rows)[:, None]
-            kept = lax.dynamic_slice_in_dim(out, top, tile_rows)
-            product = jnp.where((start <= row) & (row < end), product, kept)
+            own, kept = (lax.dynamic_slice_in_dim(each, top, tile_rows) for each in (x, out))
+            row, matrix = top + jnp.arange(tile_rows), unpacked.reshape(len(unpacked), -1)
+            in_group = (start <= row) & (row < end)
+            if matrix_first:
+                # Transposing the product itself would let XLA swap the operands back.
+                product = jnp.where(in_group, contract(matrix, own), kept.T).T
+            else:
+                product = jnp.where(in_group[:, None], contract(own, matrix, 0 if transposed else 1), kept)
             return lax.dynamic_update_slice_in_dim(out, product, top, 0)
 
         return lax.fori_loop(0, -(-group_sizes[group] // tile_rows), multiply_tile, out)
 
-    out = jnp.zeros((rows, shape_of(weight)[2 if transposed else 1]), x.dtype)
-    return lax.fori_loop(0, jnp.count_nonzero(group_sizes), multiply_group, out).astype(dtype)
+    out = lax.fori_loop(0, jnp.count_nonzero(tiled), multiply_group, out)
+    return (lanes.from_lane_order(out) if in_lanes and transposed else out).astype(dtype)
+
+
+def _tile_rows(mean_rows: int, cpu: bool, matrix_first: bool) -> int:
+    if matrix_first:  # Short tiles run at nearly the full rate, and waste little on a group's last rows.
+        return 2 ** min(max(int(math.log2(mean_rows / 3)), 3), 8)
+    # Each tile reads the whole matrix, so a tile shorter than about this would be no quicker.
+    return max(4 if cpu else 256, min(mean_rows, 1024))
 
 
 def _pin(expert: Weight) -> Weight:
@@ -72,26 +90,16 @@ def _pin(expert: Weight) -> Weight:
 
 
 def _multiply_row_by_row(
-    x: jax.Array, weight: Weight, group_sizes: jax.Array, first_group: jax.Array, dtype: jnp.dtype
+    x: jax.Array, weight: Int4, group_sizes: jax.Array, first_group: jax.Array, wanted: jax.Array
 ) -> jax.Array:
-    """For decoding on a CPU, where writing out a float matrix costs several times a row's product."""
-    experts = first_group + jnp.repeat(jnp.arange(len(group_sizes)), group_sizes, total_repeat_length=len(x))
+    """The rows of the `wanted` groups, and zeros. In a loop for each group, XLA would write the weights out."""
+    groups = jnp.repeat(jnp.arange(len(group_sizes)), group_sizes, total_repeat_length=len(x))
+    (rows,) = jnp.nonzero(wanted[groups], size=len(x))
+    terms = lanes.for_matvec(x, weight.group_size)
 
-    def multiply_row(row: jax.Array, out: jax.Array) -> jax.Array:
-        return out.at[row].set(_fused_matvec(pick(weight, experts[row]), x[row], dtype))
+    def multiply_row(index: jax.Array, out: jax.Array) -> jax.Array:
+        row = rows[index]
+        return out.at[row].set(lanes.matvec(pick(weight, first_group + groups[row]), terms[row]))
 
-    return lax.fori_loop(
-        0, jnp.sum(group_sizes), multiply_row, jnp.zeros((len(x), shape_of(weight)[1]), x.dtype)
-    )
-
-
-def _fused_matvec(matrix: Weight, vector: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    if not isinstance(matrix, Int4):
-        return jnp.sum(round_to(dequantize(matrix, jnp.float32), dtype) * vector, axis=-1)
-    # Taking one nibble of every word at a time vectorizes. The barrier keeps the reordering out of that loop.
-    scales = jnp.repeat(matrix.scales.astype(jnp.float32), matrix.group_size // NIBBLES_PER_WORD, axis=-1)
-    scales, lanes = lax.optimization_barrier((scales, vector.reshape(-1, NIBBLES_PER_WORD).T))
-    terms = [
-        round_to(unpack(matrix.packed, nibble) * scales, dtype) * lane for nibble, lane in enumerate(lanes)
-    ]
-    return jnp.sum(sum(terms[1:], start=terms[0]), axis=-1)
+    out = jnp.zeros((len(x), shape_of(weight)[1]), x.dtype)
+    return lax.fori_loop(0, jnp.sum(group_sizes * wanted), multiply_row, out)

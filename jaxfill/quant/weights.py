@@ -18,7 +18,7 @@ from jaxfill.errors import JaxfillError
 
 NIBBLES_PER_WORD = 8
 _NIBBLES = np.arange(NIBBLES_PER_WORD, dtype=np.int32)
-_NIBBLE_OFFSET = 8
+NIBBLE_OFFSET = 8
 
 
 class Int4(flax.struct.PyTreeNode):
@@ -114,7 +114,7 @@ def dequantize(weight: Weight, dtype: DTypeLike) -> jax.Array:
 
 def unpack(words: jax.Array, nibble: ArrayLike) -> jax.Array:
     """The signed integer in the given nibble of each word of `Int4.packed`."""
-    return ((words >> 4 * nibble) & 0xF) - _NIBBLE_OFFSET
+    return ((words >> 4 * nibble) & 0xF) - NIBBLE_OFFSET
 
 
 def _scale_groups(integers: jax.Array, scales: jax.Array) -> jax.Array:
@@ -135,7 +135,7 @@ def quantize_int4(array: jax.Array, group_size: int = 32) -> Int4:
     scales = round_to(_divide(peaks, jnp.float32(7.5), array.dtype), jnp.bfloat16)
     scales = jnp.where(scales == 0, float(jnp.finfo(jnp.bfloat16).eps), scales)
     integers = jnp.clip(jnp.round(_divide(groups, scales[..., None], array.dtype)), -8, 7).astype(jnp.int32)
-    nibbles = (integers + _NIBBLE_OFFSET).reshape(*leading, -1, NIBBLES_PER_WORD)
+    nibbles = (integers + NIBBLE_OFFSET).reshape(*leading, -1, NIBBLES_PER_WORD)
     packed = jnp.sum(nibbles << 4 * _NIBBLES, axis=-1, dtype=jnp.int32)
     return Int4(packed, scales.astype(jnp.bfloat16), group_size)
 

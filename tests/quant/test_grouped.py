@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxfill import quant
 from jaxfill.errors import JaxfillError
-from jaxfill.quant import grouped_xla
+from jaxfill.quant import grouped_xla, lanes
 from tests.quant.reference import FORMATS, grouped_product, normal, random_weight
 
 SHAPE = (8, 40, 64)
@@ -36,6 +36,19 @@ def test_product_and_gradient_match_numpy_whatever_the_imbalance(name):
         out, gradient = product_and_pullback(x, cotangent, weight, np.array(sizes, np.int32), first)
         assert_close(out, grouped_product(x, exact, sizes, first))
         assert_close(gradient, grouped_product(cotangent, exact.mT, sizes, first))
+
+
+@pytest.mark.parametrize("group_size", [8, 48, 96])
+def test_a_fused_product_gives_each_group_its_scale(group_size):
+    rng = np.random.default_rng(0)
+    integers, scales = rng.integers(-8, 8, (2, 5, 96)), rng.uniform(0.5, 2, (2, 5, 96 // group_size))
+    nibbles = (integers + 8).astype(np.uint8)
+    weight = quant.Int4(
+        (nibbles[..., ::2] | nibbles[..., 1::2] << 4).view("<i4"), np.float32(scales), group_size
+    )
+    x, sizes = normal(7, 96), np.array([6, 1])
+    expected = grouped_product(x, integers * scales.repeat(group_size, -1), sizes, 0)
+    assert_close(quant.grouped_matmul(x, weight, sizes, 0), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["float32", "int4"])
@@ -142,22 +155,22 @@ def test_the_stack_is_never_copied(name, rows):
     assert scratch < 5 * exact.nbytes
 
 
-@pytest.mark.parametrize("rows", [48, 640])
+@pytest.mark.parametrize("rows", [48, 1024])
 def test_work_follows_the_active_experts_and_their_rows(rows, monkeypatch):
     calls = []
 
-    def counted(name, size):
-        function = getattr(grouped_xla, name)
+    def counted(module, name, size):
+        function = getattr(module, name)
 
         def wrapper(*args):
             jax.debug.callback(lambda: calls.append((name, size(*args))))
             return function(*args)
 
-        monkeypatch.setattr(grouped_xla, name, wrapper)
+        monkeypatch.setattr(module, name, wrapper)
 
-    counted("pick", lambda *_: 1)
-    counted("contract", lambda x, *_: x.shape[0])
-    counted("_fused_matvec", lambda *_: 1)
+    counted(grouped_xla, "pick", lambda *_: 1)
+    counted(grouped_xla, "contract", lambda _, rows: rows.shape[0])
+    counted(lanes, "matvec", lambda *_: 1)
     weight, _ = random_weight("int4", (64, 8, 32))
     product = jax.jit(lambda sizes: quant.grouped_matmul(normal(rows, 32), weight, sizes, 0))
     per_group = -(-rows // 64)
