@@ -70,7 +70,11 @@ def load(
     kernel = bool(packed) and quant.use_kernel(device_mesh.local_devices[0])
     placement = Placement(device_mesh, setup.dtype, kernel)
     layers: Layers = StreamedLayers(host, placement) if stream else _load_layers(host, placement)
-    return Model(placement.decoder(host, layers), checkpoint)
+    decoder = placement.decoder(host, layers)
+    processes.from_each(
+        None
+    )  # Hosts load at their own pace, and a collective would not wait long for the last.
+    return Model(decoder, checkpoint)
 
 
 def devices_present() -> Devices:

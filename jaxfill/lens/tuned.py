@@ -9,7 +9,6 @@ from collections.abc import Generator, Iterable, Sequence
 
 import jax
 import numpy as np
-import psutil
 from jaxtyping import Float, Int
 
 import jaxfill
@@ -24,6 +23,7 @@ from jaxfill.lens.readout import transport
 from jaxfill.lens.running_mean import prompt_hash
 from jaxfill.lens.saved_fit import SavedFit
 from jaxfill.lens.tuned_training import mean_divergences, train
+from jaxfill.models import host_memory
 from jaxfill.models.batching import batches
 from jaxfill.models.mesh import free_memory_each
 from jaxfill.models.model import Model
@@ -211,7 +211,7 @@ def _residuals(
     starts = np.cumsum([0, *(len(row) - SKIP_FIRST for row in rows)])
     shape = (len(layers), int(starts[-1]), model.config.embed)
     needed = np.prod(shape) * model.dtype.itemsize
-    free = min(processes.from_each(psutil.virtual_memory().available))
+    free = min(processes.from_each(host_memory.available()))
     if needed > free * 0.75:
         raise JaxfillError(
             f"The residuals of {shape[1]:,} tokens at {len(layers)} layers take {needed / 1e9:.1f} GB, and "

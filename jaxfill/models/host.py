@@ -29,6 +29,11 @@ class Deferred:
         return Deferred(self.shape, np.dtype(dtype), lambda index: np.asarray(self.read(index), dtype))
 
 
+def copied(source: Any) -> Deferred:
+    """`source.copy()`, deferred. A CPU device may keep the memory that it is given, which must not be a file's."""
+    return Deferred(source.shape, source.dtype, lambda index: np.require(source[index], requirements="O"))
+
+
 def stacked(parts: Sequence[Any]) -> Deferred:
     """`np.stack(parts)`, deferred."""
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +15,12 @@ from jaxfill import quant
 from jaxfill.errors import JaxfillError
 from jaxfill.models.block import Block
 from jaxfill.models.decoder import Decoder, Layers, ResidentLayers
-from jaxfill.models.host import HostModel, stacked
+from jaxfill.models.host import HostModel, copied, stacked
 from jaxfill.models.host_memory import keep_freed_pages
 from jaxfill.models.layers import Embedding, Linear, Unembedding
 from jaxfill.models.mesh import MeshShape, dividing_axes, on_cpu
 from jaxfill.models.moe import Experts
 from jaxfill.models.stepwise import StepwiseLayers
-
-_READERS = 2  # Each holds a layer twice, and loading leaves room for little more.
 
 
 def _map_weights(linear: Callable, experts: Callable, other: Callable, tree: Any) -> Any:
@@ -117,7 +114,7 @@ class Placement:
         )
 
     def put(self, tree: Any) -> Any:
-        return _prepare_in_place(self._read(tree), self)
+        return self._read(prepare(jax.tree.map(copied, tree), self.dtype))
 
     def put_layer(self, part: Any) -> Any:
         """A block, or its experts, as a stack of one. Converting weight by weight never holds it twice."""
@@ -137,13 +134,11 @@ class Placement:
         if self.mesh.size > 1 or not on_cpu(self.mesh):
             return ResidentLayers(tuple(self.put_stack(run, done) for run in host.runs))
         keep_freed_pages()
-        with ThreadPoolExecutor(
-            _READERS
-        ) as readers:  # Widening weights is most of the work, and NumPy shares it out.
-            stacks = [readers.submit(self.put_layer, block) for block in host.blocks]
-            for _ in as_completed(stacks):
-                done()
-        return StepwiseLayers(tuple(stack.result() for stack in stacks))
+        stacks = []
+        for block in host.blocks:
+            stacks.append(self.put_layer(jax.tree.map(copied, block)))
+            done()
+        return StepwiseLayers(tuple(stacks))
 
     def put_stack(self, blocks: list[Block], done: Callable[[], Any]) -> Block:
         """Fills the stack in place a layer at a time, so that loading needs one layer of spare memory."""

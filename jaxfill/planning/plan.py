@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxfill import hub
+from jaxfill import files
 from jaxfill.checkpoints import sizing
+from jaxfill.checkpoints.folders import model_folder
 from jaxfill.checkpoints.loading import choose_dtype
 from jaxfill.checkpoints.sizing import FIT_LIVE, FIT_SKIP_FIRST, FIT_TOKENS, Devices, Setup
 from jaxfill.files import PathLike
@@ -108,10 +109,10 @@ def plan(model_or_config: PathLike, devices: str | None = None, dtype: Any = "au
 
 
 def _config_path(name: PathLike) -> Path:
-    path = Path(name).expanduser()
+    path = files.path(name)
     if path.is_file() or (path.suffix.lower() == ".json" and not path.is_dir()):
         return path
-    return hub.model_folder(name, weights=False) / "config.json"
+    return model_folder(name, weights=False) / "config.json"
 
 
 def _best_setup(host: HostModel, dtype: Any, devices: Devices) -> Setup:
