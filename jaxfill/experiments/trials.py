@@ -111,9 +111,10 @@ def final_residuals(
 def _batch_rows(model: Model, trials: int, width: int) -> int:
     """All batches have as many rows, so that they share compiled programs."""
     most = max(tokens_per_batch(model, width) // width, 1)
-    count = -(-trials // (most - most % _ROW_MULTIPLE or most))
-    rows = -(-trials // count)
-    return rows if count == 1 or most < _ROW_MULTIPLE else -(-rows // _ROW_MULTIPLE) * _ROW_MULTIPLE
+    # A streamed model loads every layer again for each batch, so it must have as few as can be.
+    multiple = 1 if model.streamed or not _ROW_MULTIPLE <= most < trials else _ROW_MULTIPLE
+    count = -(-trials // (most - most % multiple))
+    return -(-trials // (count * multiple)) * multiple
 
 
 def _control_sizes(model: Model, trials: Sequence[Trial]) -> dict[int, Float[np.ndarray, "layer position"]]:

@@ -15,12 +15,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxfill.models.layers import Unembedding, einsum
-from jaxfill.models.mesh import constrain
+from jaxfill.models.mesh import constrain, free_memory_each
 from jaxfill.models.model import Model
 
 _WARMUP_SHARE = 0.1
 _SMALLEST_SPREAD = 1e-2  # Of a typical entry, so that a nearly constant feature is not blown up.
 _LAYERS_A_STEP = 6  # Their tokens share one reading of the unembedding.
+_COPIES_OF_LOGITS = 4
 _ADAM = optax.scale_by_adam()
 
 Residuals = Float[np.ndarray, "token embed"]
@@ -74,10 +75,12 @@ def train(
     states = [jax.device_put((each, _ADAM.init(each.trained)), everywhere) for each in translators]
     warmup = max(round(_WARMUP_SHARE * len(batches)), 1)
     rates = np.interp(np.arange(len(batches)), [-1, warmup - 1, len(batches)], [0, learning_rate, 0])
+    held = _COPIES_OF_LOGITS * 4 * batches.shape[1] * model.config.vocab
+    together = int(np.clip(free_memory_each(model.mesh) // 2 // held, 1, _LAYERS_A_STEP))
     for batch, rate in zip(batches, rates.astype(np.float32), strict=True):
         target = _log_probabilities(unembedding, final[batch])
-        for start in range(0, len(sources), _LAYERS_A_STEP):
-            some = slice(start, start + _LAYERS_A_STEP)
+        for start in range(0, len(sources), together):
+            some = slice(start, start + together)
             residuals = [source[batch] for source in sources[some]]
             states[some] = jax.block_until_ready(
                 _step(states[some], unembedding, residuals, target, rate, mesh=model.mesh)

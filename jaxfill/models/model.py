@@ -155,7 +155,7 @@ class Model:
             "expert_weights": experts,
             "edit_norms": edit_norms,
         }
-        batch = self._batch(prompts, cache if isinstance(cache, Cache) else None, edits, 0)
+        batch = self._batch(prompts, _past(cache), edits, 0)
         kept_layers = resolve_layers(layers, self.config.layers)
         index = _kept_tokens(batch, positions)
         count = max(map(len, index))
@@ -194,7 +194,7 @@ class Model:
         """
         if max_tokens < 1 or not 0 <= temperature < np.inf:
             raise JaxfillError("max_tokens must be at least 1, and temperature a number from 0 up.")
-        batch = self._batch(prompts, cache if isinstance(cache, Cache) else None, edits, max_tokens)
+        batch = self._batch(prompts, _past(cache), edits, max_tokens)
         rows = len(batch.ids)
         sampler = self._sampler(rows, temperature, seed, stop)
         _, prefilled = self._forward(batch, self._taps([], (), np.zeros((rows, 0), np.int32)), False, True)
@@ -280,6 +280,14 @@ class Model:
         ends = self.tokenizer.eos_ids if stop is None else resolve(stop, vocab, "stop token ids")
         fields: Any = np.float32(temperature), random_streams(seed, rows), np.isin(np.arange(vocab), ends)
         return Sampler(*fields)
+
+
+def _past(cache: Any) -> Cache | None:
+    if not isinstance(cache, Cache | bool | None):
+        raise JaxfillError(
+            f"`cache` takes a cache, such as `out.cache`, and not this {type(cache).__name__}."
+        )
+    return cache if isinstance(cache, Cache) else None
 
 
 def _check_cache(cache: Cache, config: ModelConfig, dtype: np.dtype) -> None:

@@ -75,6 +75,7 @@ def test_non_finite_logits_are_an_error_and_never_a_token(model):
     [
         ({"max_tokens": 250}, "context of 256"),
         ({"max_tokens": 0}, "at least 1"),
+        ({"cache": {}}, "takes a cache"),
         ({"seed": [1]}, "list of 2"),
         ({"stop": ["."]}, "whole numbers"),
     ],

@@ -1,8 +1,11 @@
 """The savings that only a single CPU device makes, against the one fused program that a mesh runs."""
 
+import shutil
+
 import numpy as np
 import pytest
 
+import jaxfill
 from jaxfill import edits
 from jaxfill.models import model as model_module
 from jaxfill.models import stepwise
@@ -57,3 +60,18 @@ def test_the_same_tokens_are_generated_without_keeping_a_cache(tiny_model, mesh)
         kept, dropped = (model.generate(PROMPTS, edits=EDIT, cache=on, **options) for on in (True, False))
         assert dropped.tokens == kept.tokens and dropped.cache is None
     assert len(kept.tokens[0]) <= 2 < max(map(len, kept.tokens))
+
+
+def test_a_loaded_model_does_not_change_with_its_file(tiny_folder, tmp_path):
+    """A CPU device takes memory as it is if that is aligned to 64 bytes, so the header is padded to that."""
+    path = shutil.copytree(tiny_folder("llama"), tmp_path / "model") / "model.safetensors"
+    stored = path.read_bytes()
+    end = 8 + int.from_bytes(stored[:8], "little")
+    header = stored[8:end] + b" " * (-end % 64)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + stored[end:])
+    model = jaxfill.load(path.parent)
+    before = np.array(model.run(FIRST).logits)
+    with path.open("r+b") as file:
+        file.seek(8 + len(header))
+        file.write(bytes(len(stored) - end))
+    np.testing.assert_array_equal(model.run(FIRST).logits, before)

@@ -29,7 +29,7 @@ _Fits = tuple[
 ]  # On all carriers and, by index, without the last ones.
 
 # Both protocols train the same probes, so a study's second takes those of its first.
-_latest: dict[tuple, _Fits] = {}
+_latest: dict[tuple, list[np.ndarray]] = {}
 
 
 def entity_residuals(context: Context, entities: Sequence[str], carriers: Sequence[str]) -> Residuals:
@@ -47,11 +47,7 @@ def mass_mean(residuals: Residuals) -> Vectors:
 
 def trained(residuals: Residuals, protocol: Protocol) -> tuple[Vectors, dict[int, float]]:
     """The class rows of a logistic probe for each layer and, by index, some layers' accuracy on unseen carriers."""
-    key = hashlib.sha256(np.ascontiguousarray(residuals).data).digest(), residuals.shape
-    if key not in _latest:
-        _latest.clear()
-        _latest[key] = _fit_all(residuals)
-    weights, without_last = _latest[key]
+    weights, without_last = _fit_all(residuals)
     if protocol.probes_in_residual_basis:
         weights = [rows / _scale(layer) for rows, layer in zip(weights, residuals, strict=True)]
     accuracies = {at: _held_out_accuracy(rows, residuals[at], protocol) for at, rows in without_last.items()}
@@ -63,12 +59,15 @@ def _fit_all(residuals: Residuals) -> _Fits:
     features = [*residuals, *(residuals[at, :-HELD_OUT_CARRIERS] for at in checked)]
     # Kept like trials, since these fits take most of the experiment's time.
     stage = journal.stage("Training probes", len(features), residuals.shape)
+    key = hashlib.sha256(np.ascontiguousarray(residuals).data).digest(), residuals.shape
+    stage.add(dict(enumerate(_latest.get(key, []))))
     with progress_bar("Training probes", len(features), "probe", initial=len(stage.done)) as bar:
         for index, each in enumerate(features):
             if index not in stage.done:
                 stage.add({index: np.asarray(_fit(_standardised(each, each)))})
                 bar.update(1)
-    fits = [stage.done[index] for index in range(len(features))]
+    _latest.clear()
+    fits = _latest[key] = [stage.done[index] for index in range(len(features))]
     return fits[: len(residuals)], dict(zip(checked, fits[len(residuals) :], strict=True))
 
 
