@@ -20,6 +20,7 @@ from absl import flags
 from jaxfill import out_of_memory, processes, stopping
 from jaxfill.errors import JaxfillError
 from jaxfill.redaction import redacted
+from jaxfill.text.arguments import with_flag_files
 from jaxfill.text.display import visible
 
 if TYPE_CHECKING:
@@ -45,12 +46,12 @@ def run(name: str, command: ModuleType, arguments: Sequence[str]) -> NoReturn:
         print(_help(f"{name} [flags] {usage or ''}", command.__doc__ or "", values))
         sys.exit(0)
     try:
-        positional = values([name, *arguments])[1:]
+        positional = values([name, *with_flag_files(arguments)])[1:]
         if bool(positional) != bool(usage):
             raise flags.Error(
                 f"Expected {usage}" if usage else f"Unexpected {positional[0]!r}. Quote text that has spaces"
             )
-    except flags.Error as error:
+    except (flags.Error, JaxfillError) as error:
         fail(name, f"{str(error).rstrip('.')}. See `{name} --help`.", status=2)
     _log_to_terminal()
     try:

@@ -194,3 +194,14 @@ def test_a_mistake_gives_one_message_and_a_failing_status(
     assert status in (1, 2)
     assert message in complaint
     assert (printed, complaint.count("\n")) == ("", 1)
+
+
+def test_flags_and_a_prompt_come_from_files_as_windows_saves_them(cli, tiny_folder, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes("\ufeffone two\r\n".encode())
+    (tmp_path / "my.flags").write_bytes(f"\ufeff--model={tiny_folder('llama')}\r\n--json\r\n".encode())
+    command = ["read", "--flagfile", tmp_path / "my.flags"]
+    from_file = cli(*command, "--prompt_file", tmp_path / "prompt.txt")
+    assert from_file[:2] == (0, cli(*command, "--prompt=one two")[1])
+    (tmp_path / "my.flags").write_text("--json", encoding="utf-16")
+    status, _, error = cli(*command)
+    assert status == 2 and "UTF-8" in error

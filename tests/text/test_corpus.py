@@ -159,3 +159,24 @@ def test_wikitext_is_joined_and_cut_as_neuronpedia_does(file, monkeypatch):
     assert load_corpus("wikitext", limit=1) == expected[:1]
     assert len(fetched) == 1
     assert load_corpus("wikitext") == [chunk for chunk in expected if len(chunk) >= 200]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "Prompts,v2\nid,text\n1,hello\n", ["hello"]),
+        ("a.csv", "Document,Q3 corpus\n\nid,text\n1,hello\n", ["hello"]),
+        ("a.csv", "Content,\nmade in May,\nid,text\n1,hello\n", ["hello"]),
+        ("a.csv", "text\nMind, body, soul\nRain, then sun\n", ["Mind, body, soul", "Rain, then sun"]),
+        ("a.csv", "content\nMind, body, soul\nRain, then sun\n", "could be the header"),
+        ("a.csv", "id,text,,\n1,one,two,\n", "has no name"),
+        ("a.json", '{"prompt": "Write a passage", "items": [{"text": "hello"}]}', ["hello"]),
+    ],
+)
+def test_a_title_or_a_row_is_not_taken_for_the_header(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content)
+    if isinstance(expected, list):
+        assert load_corpus(tmp_path / name) == expected
+    else:
+        with pytest.raises(JaxfillError, match=expected):
+            load_corpus(tmp_path / name)

@@ -34,6 +34,9 @@ class Columns:
         present = set(map(_normalised, header))
         return all(present.intersection(map(_normalised, names)) for names in self.required)
 
+    def first_names_in(self, header: Iterable[str]) -> bool:
+        return {_normalised(names[0]) for names in self.required} <= set(map(_normalised, header))
+
     def locate(self, header: Iterable[str], place: str) -> dict[str, int]:
         """Returns the position in `header` of each wanted column that is there."""
         header = tuple(header)

@@ -53,9 +53,11 @@ def _records_in(document: dict[str, Any], columns: Columns, path: Path) -> list[
     def is_record(value: Any) -> bool:
         return isinstance(value, dict) and columns.all_in(value)
 
-    if columns.all_in(document):
-        return _by_column(document, columns, path)
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
+    # Beside a list of rows, a key such as "prompt" is a note about them.
+    beside_rows = not columns.all_in(lists) and any(value and is_record(value[0]) for value in lists.values())
+    if columns.all_in(document) and not beside_rows:
+        return _by_column(document, columns, path)
     if lists.keys() >= {"columns", "data"}:
         return [_zipped(lists["columns"], row, path) for row in lists["data"]]
     if len(lists) > 1:

@@ -77,7 +77,7 @@ class Row:
         return word if keep_blanks and word.strip() and not self.untyped else word.strip()
 
     def words(self, field: str, *, required: bool = True) -> tuple[str, ...]:
-        """A list. One cell may hold it written out, or separated by bars, else semicolons, else commas."""
+        """A list. One cell may hold it written out, or separated by bars or else by semicolons and commas."""
         value = self.fields.get(field)
         if isinstance(value, str) and _NUMBER_WITH_COMMAS.fullmatch(cell := value.strip()):
             either = f'{cell.replace(",", "|")} or ["{cell}"]'
@@ -138,7 +138,7 @@ class Row:
                 if value is None:
                     raise self.fault(field, 'is not a list. Write ["one", "two"] or one|two')
             else:
-                value = cell.split(next((mark for mark in separators if mark in cell), "|"))
+                value = cell.split("|") if "|" in cell else re.split(f"[{separators}]", cell)
         parts = value if isinstance(value, list) else [value]
         if len(parts) > most and sum(not is_empty(part) for part in parts) > most:
             raise self.fault(field, f"is over the limit of {most} words")
