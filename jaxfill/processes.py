@@ -10,6 +10,7 @@ JAX aborts the rest when its heartbeat stops.
 
 import atexit
 import contextlib
+import hashlib
 import itertools
 import json
 import logging
@@ -136,6 +137,18 @@ def by_writer(action: Callable[[], Value]) -> Value:
     if "error" in outcome:
         raise JaxfillError(outcome["error"])
     return outcome["value"]
+
+
+def require_same(what: str, value: Callable[[], Any]) -> None:
+    """Each host reads its own files. If they differed, the job would compute with a mixture and not notice."""
+    if count() == 1:
+        return
+    digests = from_each(hashlib.sha256(json.dumps(value(), sort_keys=True).encode()).hexdigest())
+    if (odd := next((index for index, each in enumerate(digests) if each != digests[0]), None)) is not None:
+        raise JaxfillError(
+            f"Processes 0 and {odd} do not have the same {what}. Give every host the same files, and a hub "
+            "model as ID@REVISION."
+        )
 
 
 class _Job:

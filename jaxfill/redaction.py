@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 HIDDEN = "***"
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|KEY_ID|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"((^|_)(API)?KEY(_ID)?|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 _SHORTEST_SECRET = 12  # Shorter values, such as "true" or "none", are also ordinary words.
 KNOWN_TOKENS = re.compile(r"\bhf_[A-Za-z0-9]{30,}|\bsk-ant-[\w-]+")  # The hub's, and the Claude API's.
-_URL_USER = re.compile(r"(?<=://)[^\s/\"']+(?=@)")  # With any password.
+URL_USER = re.compile(r"(?<=://)[^\s/\"']+(?=@)")  # With any password.
 _URL_QUERY = re.compile(r"(://[^\s?\"']*\?)[^\s\"']+")  # A signed URL's signature is there.
 
 
@@ -22,7 +22,7 @@ def redacted(value: Any) -> Any:
         return value
     for secret in sorted(secrets_here(), key=len, reverse=True):
         value = value.replace(secret, HIDDEN)
-    return _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_USER.sub(HIDDEN, KNOWN_TOKENS.sub(HIDDEN, value)))
+    return _URL_QUERY.sub(rf"\1{HIDDEN}", URL_USER.sub(HIDDEN, KNOWN_TOKENS.sub(HIDDEN, value)))
 
 
 def secrets_here() -> dict[str, str]:

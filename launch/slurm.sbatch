@@ -16,9 +16,10 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export JAXFILL_COORDINATOR=$first_node:$((20000 + SLURM_JOB_ID % 10000))
 
 # One string, since srun takes a lone ":" among its arguments for its own.
+# timeout sets no limit. It kills a process that outlasts SIGTERM, so that there is still time to requeue.
 read -r -d '' task <<'END' || true
 export JAXFILL_PROCESSES=$SLURM_NTASKS JAXFILL_PROCESS=$SLURM_PROCID
-exec python -m jaxfill study --model=moonshotai/Kimi-K2-Thinking --mesh=expert=16 --dtype=bfloat16 --out=study
+exec timeout --foreground --kill-after=60 0 python -m jaxfill study --model=moonshotai/Kimi-K2-Thinking --mesh=expert=16 --dtype=bfloat16 --out=study
 END
 
 # The processes end together. Killing the rest at the first exit would cut a save short and hide the status.

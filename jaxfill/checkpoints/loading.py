@@ -61,6 +61,7 @@ def load(
         config, _, quantization = describe(folders.model_folder(model, weights=False) / "config.json")
         set_up(assemble(config, Tensors(quantization)))  # Refuses before the weights are downloaded.
     checkpoint = open_checkpoint(model)
+    processes.require_same("model", lambda: vars(checkpoint.fingerprint))
     host = checkpoint.host
     setup = set_up(host)
     if devices.platform != "cpu" and not shape:

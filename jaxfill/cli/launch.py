@@ -18,6 +18,7 @@ from jaxfill.cli.main import find_command
 from jaxfill.errors import JaxfillError
 from jaxfill.launching import kubernetes, local, slurm
 from jaxfill.launching.job import Job, Request, parse_environment, parse_pairs, parse_time, refuse_secrets
+from jaxfill.text.arguments import with_flag_files
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,6 @@ TARGETS = {
 }
 _RESTARTS = 10
 _MAX_NODES = 1024
-_STARTING_AFRESH = ("overwrite", "refit")
 
 
 def command(target: str) -> ModuleType:
@@ -112,12 +112,7 @@ def _checked(start: Callable[[app.Flags, Job, app.Flags], None], values: app.Fla
     words = words[1:] if words[0] == "jaxfill" else words
     if words[:1] == ["launch"]:
         raise JaxfillError("A job cannot be another launch.")
-    try:
-        words = values.read_flags_from_files(words)
-    except (flags.Error, UnicodeDecodeError) as error:
-        raise JaxfillError(
-            f"Cannot read the job's flag file: {str(error).removeprefix('ERROR:: ')}."
-        ) from error
+    words = with_flag_files(words)
     own = [values[name].value for name in values]
     refuse_secrets(
         [*words, *(str(each) for value in own for each in (value if isinstance(value, list) else [value]))]
@@ -150,12 +145,12 @@ def _parsed(name: str, module: ModuleType, arguments: list[str]) -> app.Flags:
 
 
 def _check_job(job: Job, theirs: app.Flags) -> None:
-    for name in _STARTING_AFRESH:
-        if job.restarts and name in theirs and theirs[name].value:
-            raise JaxfillError(
-                f"With --{name}, each restart would throw away the work before it. "
-                "Remove the old results, use another --out, or launch with --restarts=0."
-            )
+    # A study remembers what it has replaced.
+    if job.restarts and "overwrite" in theirs and theirs.overwrite and job.arguments[2] != "study":
+        raise JaxfillError(
+            "With --overwrite, a restart could throw away finished work. "
+            "Remove the old results, use another --out, or launch with --restarts=0."
+        )
     if "mesh" in theirs and theirs.mesh:
         from jaxfill.models.mesh import parse_mesh
 

@@ -4,6 +4,7 @@ It writes DIR/MODEL/lens.safetensors, DIR/MODEL/EXPERIMENT and DIR/report.html. 
 DIR/MODEL/PROTOCOL/EXPERIMENT. Run it again to resume.
 """
 
+import contextlib
 import dataclasses
 import logging
 import re
@@ -57,9 +58,11 @@ def main(values: app.Flags) -> None:
     out, models = files.path(values.out), [name.strip() for name in values.model.split(",")]
     folders, lenses = _folders(out, models), _lenses(values.lens, len(models))
     plans = [list(_plans(folder, values)) for folder in folders]
-    with attempts.holding(out, "study"):
+    with contextlib.ExitStack() as held:
+        for folder in folders:  # Not `out` itself, in which studies of other models may be at work.
+            held.enter_context(attempts.holding(folder, "study"))
         chosen = {name: value for name, value in values.flag_values_dict().items() if name not in _PLACEMENT}
-        job = StudyJob.find(out, chosen)
+        job = StudyJob.find(folders[0], chosen)
         to_refit = [folder for folder in folders if values.refit and folder.name not in job.refitted]
         if not values.overwrite and _with_runs(to_refit):
             raise JaxfillError(
@@ -86,11 +89,7 @@ def _study(
             fits = any(plan.experiment.lens != "unused" for plan in plans)
             model, lens = _model_and_lens(name, source, folder if fits else None, job, values)
     except JaxfillError as error:
-        if (
-            processes.count() > 1
-        ):  # The fault may be one host's alone, and then the rest cannot go on with it.
-            raise
-        logger.warning("Leaving out %s: %s", name, error)
+        _leave_out(name, error)
         return [f"{name}: {error}"]
     failures = []
     for plan in plans:
@@ -98,13 +97,17 @@ def _study(
         try:
             result = carry_out(dataclasses.replace(plan, job=job.name), model, lens)
         except (JaxfillError, OSError) as error:
-            if isinstance(error, out_of_memory.OutOfMemory | OSError) and processes.count() > 1:
-                raise  # These too may be one host's alone.
-            logger.warning("Leaving out %s: %s", title, error)
+            _leave_out(title, error)
             failures.append(f"{title} on {name}: {error}")
         else:
             show("", *renderables(plan.experiment, result.summary), "")
     return failures
+
+
+def _leave_out(what: str, error: Exception) -> None:
+    if processes.count() > 1:  # The fault may be one host's alone, and the rest would wait for it for ever.
+        raise error
+    logger.warning("Leaving out %s: %s", what, error)
 
 
 def _model_and_lens(

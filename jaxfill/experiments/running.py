@@ -32,6 +32,7 @@ def carry_out(plan: Plan, model: Any, lens: "Lens | None") -> Result:
     model, lens = _prepared(experiment, model, lens)
     layers = _layers(plan, model, lens)
     header = identity.describe(experiment.name, model, lens, plan.sets, plan.settings | {"layers": layers})
+    processes.require_same("lens, sets and settings", lambda: header["settings"])
     with _attempt(plan, header) as stored:
         if stored:
             result = Result(stored.summary, stored.records, experiment)

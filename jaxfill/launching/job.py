@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxfill import processes
 from jaxfill.errors import JaxfillError
-from jaxfill.redaction import KNOWN_TOKENS, is_secret, secrets_here
+from jaxfill.redaction import KNOWN_TOKENS, URL_USER, is_secret, secrets_here
 from jaxfill.text.display import visible
 
 MISTAKES = (1, 2)  # Statuses that a restart would only repeat.
 PORTS = range(20000, 30000)  # Below those that Linux gives to outgoing connections.
-_URL_PASSWORD = re.compile(r"://[^\s/:@]+:[^\s/@]+@")
+_ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z0-9_]*)=["']?([^\s"'$]+)""")  # A value from $(...) is not shown.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,11 @@ def refuse_secrets(texts: Iterable[str]) -> None:
     known = {value: f"the value of {name}" for value, name in secrets_here().items()}
     for text in texts:
         found = [what for value, what in known.items() if value in text]
-        if KNOWN_TOKENS.search(text) or _URL_PASSWORD.search(text):
+        if KNOWN_TOKENS.search(text) or URL_USER.search(text):
             found.append("a token, key or password")
+        found += [
+            f"the value of {name}" for name, value in _ASSIGNMENT.findall(text) if is_secret(name, value)
+        ]
         if found:
             raise _exposed(found[0])
 

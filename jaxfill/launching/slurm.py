@@ -10,6 +10,7 @@ from jaxfill.errors import JaxfillError
 from jaxfill.launching.job import MISTAKES, PORTS, Job, Request, shell_word, submit
 
 _WARNING_SECONDS = 90  # Before the time limit, at which Slurm would end the job for good.
+_SAVING_SECONDS = 60
 _LONGEST_COMMAND = 120_000  # It travels as one argument, of which Linux allows 128 KiB.
 
 
@@ -44,6 +45,7 @@ def script(job: Job, request: Request, cluster: Cluster) -> str:
         srun=cluster.srun,
         nodes=job.nodes,
         restarts=job.restarts,
+        saving_seconds=_SAVING_SECONDS,
         mistakes=MISTAKES,
         ports=PORTS,
         processes=processes,

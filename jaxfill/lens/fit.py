@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jaxfill
-from jaxfill import stopping
+from jaxfill import processes, stopping
 from jaxfill.errors import JaxfillError
 from jaxfill.files import PathLike
 from jaxfill.lens.chunks import Chunks, choose_chunks, streamed_groups
@@ -69,6 +69,7 @@ def fit(
         raise JaxfillError("`prompts` and `converge` must be positive, and `offset` cannot be negative.")
     usable = _usable_prompts(model, load_corpus() if texts is None else texts, max_tokens, skip_first)
     rows = _chosen_prompts(usable, offset, prompts, skip_first)
+    processes.require_same("prompts", lambda: list(map(prompt_hash, rows)))
     estimator = Estimator(
         max_tokens=max_tokens, skip_first=skip_first, dtype=model.dtype.name, quantized=model.origin.quantized
     )

@@ -93,8 +93,9 @@ class SavedFit:
             processes.by_writer(save)
 
     def _find(self, objection: Objection, overwrite: bool) -> Lens | None:
-        for path in (self.state, self.out):
-            if (overwrite and path == self.out) or not path.exists():
+        # The output comes first, or the state of an abandoned replacement would go on to overwrite it unasked.
+        for path in (self.state,) if overwrite else (self.out, self.state):
+            if not path.exists():
                 continue
             try:
                 lens = read_lens_file(path)

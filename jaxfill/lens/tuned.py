@@ -76,6 +76,7 @@ def tune(
     rng = np.random.default_rng(seed)
     rows = _distinct_prompts(model, load_corpus() if texts is None else texts, prompts, max_tokens)
     rows = [rows[index] for index in rng.permutation(len(rows))]
+    processes.require_same("prompts", lambda: list(map(prompt_hash, rows)))
     kept = len(rows) - max(len(rows) // HELD_OUT_EVERY, 1)
     tokens = sum(map(len, rows[:kept]))
     order = np.concatenate([rng.permutation(tokens - SKIP_FIRST * kept) for _ in range(epochs)])

@@ -89,7 +89,7 @@ def test_running_out_of_memory_costs_a_study_one_experiment_until_it_is_run_agai
     status, _, error = cli(*command)
     assert status == 1 and "a on m: Out of memory" in error and "--stream" in error
     assert [folder.name for folder in runs.finished_runs(tmp_path)] == ["b", "c"]
-    with files.exclusive(tmp_path, "study", folder=True):
+    with files.exclusive(tmp_path / "m", "study", folder=True):
         assert "Another study is writing" in cli(*command)[2]
     assert cli(*command)[0] == 0 and [len(work.batches) for work in three] == [BATCHES] * 3
 

@@ -179,6 +179,15 @@ def test_another_fit_in_the_same_place_is_refused_by_name(model, tmp_path, monke
     assert Lens.load(options["out"]).provenance.prompts == 1
 
 
+def test_an_abandoned_replacement_does_not_overwrite_a_finished_lens(model, tmp_path, monkeypatch):
+    options = {"out": tmp_path / "lens.safetensors", **SHORT}
+    jaxfill.fit(model, PROMPTS[:1], **options)
+    interrupted_fit(monkeypatch, 2, model, PROMPTS, overwrite=True, **options)
+    with pytest.raises(JaxfillError, match="another fit"):
+        jaxfill.fit(model, PROMPTS[:2], **options)
+    assert Lens.load(options["out"]).provenance.prompts == 1
+
+
 def test_two_fits_cannot_write_one_file(model, tmp_path):
     with filelock.FileLock(tmp_path / ".lens.lock"), pytest.raises(JaxfillError, match="Another fit"):
         jaxfill.fit(model, PROMPTS, out=tmp_path / "lens", **SHORT)

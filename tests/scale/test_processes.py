@@ -12,6 +12,7 @@ from jaxfill.launching import local
 from jaxfill.launching.job import Job
 from tests.experiments.worded import write_worded_kimi
 from tests.scale.workloads import assert_same_arrays
+from tests.tiny import CONFIGS, write_checkpoint
 
 FIT = ["--prompts=3", "--max_tokens=24"]  # Two replicas do not divide three prompts.
 CAPTURE = ["--experiments=capture", "--items=3", "--option=capture.domains=capitals", "--protocol=published"]
@@ -83,6 +84,14 @@ def test_a_fit_and_capture_equal_those_of_one_process(
     )
     assert_same_study(tmp_path / folder.name, expected, ["capture"])
     assert capfd.readouterr().out.count("report.html") == 1
+
+
+def test_hosts_with_different_weights_are_refused(tmp_path, capfd):
+    for index in range(2):
+        write_checkpoint(tmp_path / str(index), CONFIGS["llama"], seed=index)
+    program = f"import os, jaxfill; jaxfill.load({str(tmp_path)!r} + '/' + os.environ['JAXFILL_PROCESS'])"
+    assert local.run(Job(["-c", program], nodes=2)) == 1
+    assert "do not have the same model" in capfd.readouterr().err
 
 
 @pytest.mark.slow

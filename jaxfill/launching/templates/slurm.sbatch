@@ -14,9 +14,10 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export {{ processes.COORDINATOR }}=$first_node:$(({{ ports.start }} + SLURM_JOB_ID % {{ ports | length }}))
 
 # One string, since srun takes a lone ":" among its arguments for its own.
+# timeout sets no limit. It kills a process that outlasts SIGTERM, so that there is still time to requeue.
 read -r -d '' task <<'END' || true
 export {{ processes.COUNT }}=$SLURM_NTASKS {{ processes.INDEX }}=$SLURM_PROCID
-exec {{ command }}
+exec timeout --foreground --kill-after={{ saving_seconds }} 0 {{ command }}
 END
 
 # The processes end together. Killing the rest at the first exit would cut a save short and hide the status.
