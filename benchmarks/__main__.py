@@ -14,17 +14,18 @@ import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import metadata, util
 from pathlib import Path
 
 from absl import app, flags
 
 from benchmarks import limits, suites
-from benchmarks.apart import Failure, Processes
+from benchmarks.apart import Processes
 from benchmarks.measure import CPU_TIME, machine
-from benchmarks.results import Json, Results, lines, table_row
-from benchmarks.row import Conditions, Limits, Row, Timing
+from benchmarks.results import Json, Results, table_row
+from benchmarks.row import Conditions, Limits, Row
+from benchmarks.running import measure_row, with_deadlines
 
 ROWS = flags.DEFINE_list("rows", [], "Rows to run, by name or by the part before the dot. By default, all.")
 LIST = flags.DEFINE_bool("list", False, "Only name the rows.")
@@ -44,6 +45,8 @@ def main(arguments: list[str]) -> int:
         raise app.UsageError(f"{arguments[1]!r} is no flag. Choose rows with --rows.")
     if BY_CPU.value:
         os.environ[CPU_TIME] = "1"
+    if TINY.value:
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Its time would nearly all go to compiling.
     processes = Processes(FORK.value)
     gpu = processes.call(limits.gpu_name)
     rows = _chosen(suites.gpu(TINY.value, FULL.value) if gpu or TINY.value else suites.cpu(FULL.value))
@@ -62,29 +65,12 @@ def main(arguments: list[str]) -> int:
         conditions = dataclasses.replace(conditions, limits=Limits(*map(max, *rates)))
         results = Results(Path(OUT.value), _about(conditions, gpu))
         end = started + suites.GPU_SECONDS if gpu and not FULL.value else None
-        for row, deadline in _with_deadlines(rows, end):
+        for row, deadline in with_deadlines(rows, end):
             print(f"\n{row.name}, at {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
             results.add(new := measure_row(row, conditions, processes, deadline))
             print(*map(table_row, new), sep="\n", file=sys.stderr, flush=True)
     print(f"\n{results.markdown()}\nThat took {time.monotonic() - started:.0f} s. It is in {results.folder}.")
     return int(results.failed)
-
-
-def measure_row(row: Row, conditions: Conditions, processes: Processes, deadline: float | None) -> list[Json]:
-    """A failure keeps what was measured before it."""
-    assert conditions.limits is not None
-    ours: list[Timing] = []
-    peers: list[Timing] = []
-    failures, side = [], "preparing"
-    try:
-        processes.call(row.prepare, conditions, deadline=deadline)
-        side = "jaxfill"
-        ours.extend(processes.iterate(row.ours, conditions, deadline=deadline))
-        side = "peer"
-        peers.extend(processes.iterate(row.peers, conditions, ours, deadline=deadline))
-    except Failure as failure:
-        failures.append({"row": row.name, "work": f"{row.name} ({side})", "failure": str(failure)})
-    return [*lines(row.name, ours, peers, conditions.limits), *failures]
 
 
 def _chosen(rows: Sequence[Row]) -> list[Row]:
@@ -94,13 +80,6 @@ def _chosen(rows: Sequence[Row]) -> list[Row]:
             f"There is no row {unknown!r}. Choose from {', '.join(row.name for row in rows)}."
         )
     return [row for row, own in zip(rows, names, strict=True) if not ROWS.value or own & set(ROWS.value)]
-
-
-def _with_deadlines(rows: Sequence[Row], end: float | None) -> Iterator[tuple[Row, float | None]]:
-    """A row may take twice its share of the time that is left, so one that hangs costs the others little."""
-    for index, row in enumerate(rows):
-        share, now = row.allowance / (sum(each.allowance for each in rows[index:]) or 1), time.monotonic()
-        yield row, end and now + min(2 * share, 1) * (end - now)
 
 
 def _about(conditions: Conditions, gpu: str | None) -> Json:

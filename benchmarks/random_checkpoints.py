@@ -126,7 +126,7 @@ def write_checkpoint(folder: Path, settings: dict[str, Any]) -> Path:
                 tensors[stored] = random_tensor(name, shape, rng, config)
         save_file(tensors, folder / file, {"format": "pt"})
         index |= dict.fromkeys(tensors, file)
-    (folder / INDEX).write_text(json.dumps({"weight_map": index}))
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}))
     return folder
 
 

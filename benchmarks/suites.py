@@ -19,7 +19,7 @@ GPU_SECONDS = 530
 
 
 def cpu(full: bool) -> list[Row]:
-    """Sized for a quarter of an hour on two cores."""
+    """Sized for about ten minutes on two cores."""
     smol, gpt2 = Subject("HuggingFaceTB/SmolLM2-135M-Instruct"), Subject("openai-community/gpt2")
     moonlight = Subject("Moonlight", shapes.MOONLIGHT_INT4 | {"first_k_dense_replace": 0}, layers=2)
     dense_fit = partial(Fit, batches=(4, 2, 8), compiled=True)
@@ -51,7 +51,7 @@ def cpu(full: bool) -> list[Row]:
 
 
 def gpu(tiny: bool, full: bool) -> list[Row]:
-    """For one GPU of 80 GB. The allowances add up to the time limit, less what it takes to start."""
+    """For one GPU of 80 GB, most important first. The allowances are estimates, and add up to the time limit."""
 
     def subject(name: str, shape: dict, layers: int | None = None, needs_cut: bool = False) -> Subject:
         return Subject(name, shape, 3 if tiny else None if full and not needs_cut else layers, tiny)

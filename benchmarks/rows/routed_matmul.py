@@ -12,6 +12,7 @@ from benchmarks.row import Agreement, Conditions, Row, Timing
 
 GROUP_SIZE = 32
 _CHECKED_ROWS = 16
+_FEW_EXPERTS = 8  # As one token of Kimi's chooses.
 _LAUNCHES = {"cpu": 1, "cuda": 10}  # A GPU is timed with its queue full, as it is in a model.
 
 
@@ -50,7 +51,7 @@ class RoutedMatmul(Row):
             timing.bytes = (
                 float(np.count_nonzero(sizes)) * self.out_width * self.in_width * (1 / 2 + 2 / GROUP_SIZE)
             )
-            timing.notes.append(f"{np.count_nonzero(sizes)} experts active{', fused kernel' * kernel}")
+            timing.notes.append(f"{np.count_nonzero(sizes)} active{', fused kernel' * kernel}")
             return timing
 
         shape = f"{self.top_k} of {self.experts} experts of {self.out_width} by {self.in_width}"
@@ -61,9 +62,14 @@ class RoutedMatmul(Row):
                 met = timing.bytes / timing.seconds >= least * conditions.limits.bytes
                 timing.targets[f"{least:.0%} of the copy rate"] = met
             if tokens == 1 and conditions.device == "cpu":
-                each = timed("", np.ones(self.experts, np.int32)).seconds / self.experts
-                timing.targets["cost follows active experts"] = timing.seconds <= 1.5 * each * self.top_k
-                timing.notes.append(f"{1e3 * each:.2g} ms an expert with all of them active")
+                few, every = (
+                    timed("", np.int32(np.arange(self.experts) < active)).seconds / active
+                    for active in (_FEW_EXPERTS, self.experts)
+                )
+                timing.targets["cost follows active experts"] = few <= 1.5 * every
+                timing.notes.append(
+                    f"an expert takes {1e3 * few:.2g} ms with {_FEW_EXPERTS} active, and {1e3 * every:.2g} ms with all"
+                )
             yield timing
 
     def peers(self, conditions: Conditions, ours: Sequence[Timing]) -> Iterator[Timing]:
