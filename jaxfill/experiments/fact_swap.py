@@ -163,12 +163,18 @@ def summarise(records: Sequence[Json], protocol: Protocol, seed: int) -> Json:
     kept = [record for record in records if record["item"] in known and record.get("partner") in known]
     ran = [record for record in kept if not record["skipped"]]
     rates = functools.partial(_rates, protocol=protocol, seed=seed)
-    categories: Json = {}
-    for category, function in dict.fromkeys((record["category"], record["function"]) for record in records):
-        own = [record for record in ran if record["category"] == category]
-        if category not in categories:
-            categories[category] = rates(own) | {"functions": {}}
-        categories[category]["functions"][function] = rates([r for r in own if r["function"] == function])
+    grouped: dict[str, dict[str, list[Json]]] = {}
+    for record in records:
+        grouped.setdefault(record["category"], {}).setdefault(record["function"], [])
+    by_category: dict[str, list[Json]] = {category: [] for category in grouped}
+    for record in ran:
+        by_category[record["category"]].append(record)
+        grouped[record["category"]][record["function"]].append(record)
+    categories = {
+        category: rates(by_category[category])
+        | {"functions": {name: rates(own) for name, own in functions.items()}}
+        for category, functions in grouped.items()
+    }
     hits, control = (statistics.by_item(ran, "hit", arm=arm) for arm in (SWAP, CONTROL))
     gain = statistics.rate_difference(hits, control, protocol, seed)
     verdict = claims.effect(FOLLOWS, gain, measure="hits, swap less control")

@@ -13,7 +13,6 @@ from jaxtyping import Float, Int
 from jaxfill.errors import JaxfillError
 from jaxfill.experiments import tokens
 from jaxfill.experiments.experiment import Context, Json, Option
-from jaxfill.text.tables import Row
 
 if TYPE_CHECKING:
     from jaxfill.experiments.trials import Batch, Trial
@@ -36,12 +35,6 @@ def check_options(chosen: Mapping[str, Any]) -> None:
         raise JaxfillError(f"doses must be above 0, not {min(chosen['doses']):g}. Both directions are run.")
     if not 1 <= chosen["max_tokens"] <= MAX_TOKENS:
         raise JaxfillError(f"max_tokens must be from 1 to {MAX_TOKENS}, not {chosen['max_tokens']}.")
-
-
-def filled(row: Row, field: str) -> str:
-    if not (text := row.text(field).strip()):
-        raise JaxfillError(f"{row.place}: {field!r} is empty.")
-    return text
 
 
 def check_distinct(placed_prompts: Iterable[tuple[str, str]]) -> None:

@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from jaxfill.errors import JaxfillError
 from jaxfill.experiments import grading, tokens
 from jaxfill.experiments.experiment import Context, Json, Option, Question
 from jaxfill.experiments.protocol import Protocol
-from jaxfill.text.tables import Row
 
 if TYPE_CHECKING:
     from jaxfill.experiments.trials import Batch, Trial
@@ -31,15 +29,6 @@ Planned = tuple[Json, "Trial | None"]  # A skipped record has no trial.
 
 def control_of(arm: str) -> str:
     return f"{arm} control"
-
-
-def filled(row: Row, field: str) -> str:
-    """A field that must hold text or a whole number, without the blanks around it."""
-    value = row.fields.get(field)
-    text = str(value) if type(value) is int else row.text(field).strip()
-    if not text:
-        raise JaxfillError(f"{row.place}: {field!r} is empty.")
-    return text
 
 
 def prompt_ids(context: Context, prompt: str, answer: str) -> list[int]:
