@@ -103,6 +103,7 @@ GEMMA_2_2B = {
     "head_dim": 256,
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
+    "rope_theta": 1e4,
     "attn_logit_softcapping": 50.0,
     "final_logit_softcapping": 30.0,
 }

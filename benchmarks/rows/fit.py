@@ -13,6 +13,7 @@ from benchmarks.subjects import ModelRow
 from jaxfill.lens.recipe import MAX_TOKENS, SKIP_FIRST
 
 _COMPARED_ROWS = 256
+_WARM_UP_LAYERS = 3  # A sweep's first, middle and last steps may each be a program.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class Fit(ModelRow):
             return jaxfill.fit(model, rows, layers=layers, **options)
 
         def warm_up() -> jaxfill.Lens:
-            return fit(prompts[:1]) if self.prompts > 1 else fit(prompts, [depth - 2])
+            return fit(prompts[:1]) if self.prompts > 1 else fit(prompts, range(depth - 1)[-_WARM_UP_LAYERS:])
 
         name = f"Fit, {self.subject.title}{', streamed' * self.stream}, a prompt of {self.tokens} tokens"
         first: list[jaxfill.Lens] = []
