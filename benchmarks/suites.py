@@ -19,7 +19,7 @@ GPU_SECONDS = 530
 
 
 def cpu(full: bool) -> list[Row]:
-    """Sized for about ten minutes on two cores."""
+    """Sized for at most 13 minutes on two cores."""
     smol, gpt2 = Subject("HuggingFaceTB/SmolLM2-135M-Instruct"), Subject("openai-community/gpt2")
     moonlight = Subject("Moonlight", shapes.MOONLIGHT_INT4 | {"first_k_dense_replace": 0}, layers=2)
     dense_fit = partial(Fit, batches=(4, 2, 8), compiled=True)
@@ -30,16 +30,16 @@ def cpu(full: bool) -> list[Row]:
 
     return [
         dense_fit("fit.smollm2", smol, speedup=2),
-        dense_fit("fit.gpt2", gpt2, speedup=1.6),
+        dense_fit("fit.gpt2", gpt2, speedup=1.6, **cut(tokens=64)),
         Fit(
             "fit.moe", moonlight, speedup=3, batches=(8, 16, 32) if full else (64, 32, 128), **cut(tokens=16)
         ),
         # One in 48 gives each expert as many rows as Kimi's eight in 384 do.
         RoutedMatmul("matmul", out_width=2048, in_width=7168, experts=48, top_k=1),
-        Experiment("capture", smol, speedup=8, sampled=3, **cut(items=12)),
+        Experiment("capture", smol, speedup=8, sampled=3, **cut(items=10)),
         Experiment("language", smol, speedup=8, sampled=14, **cut(items=10, pairs=2)),
-        Experiment("typo", smol, speedup=8, **cut(items=8, pairs=1)),
-        Audit("audit", smol, speedup=4, **cut(items=24)),
+        Experiment("typo", smol, speedup=8, **cut(items=6, pairs=1)),
+        Audit("audit", smol, speedup=4, **cut(items=16)),
         Readout("readout", smol, speedup=1.5),
         inference("inference.dense", smol, decoding_shape=(32, 32)),
         inference("inference.moe", moonlight, decoding_shape=(16, 16)),
