@@ -14,7 +14,7 @@ from jaxfill.models.attention import entry_shapes
 from jaxfill.models.cache import Cache, Entries
 from jaxfill.models.config import ModelConfig
 from jaxfill.models.decoder import Decoder, Pass, Taps, forward
-from jaxfill.models.edit_map import Edit, Extent, PlacedEdit, place
+from jaxfill.models.edit_map import Edit, Extent, PlacedEdit, is_traced, place
 from jaxfill.models.fingerprint import Fingerprint
 from jaxfill.models.generation import Generation, Progress, Sampler, decode
 from jaxfill.models.layers import Frame, Unembedding
@@ -33,6 +33,7 @@ from jaxfill.models.selection import (
 from jaxfill.text.tokenizer import Tokenizer
 
 _WORTH_A_SHAPE = 1.5e9
+_MOST_CUT_ON_HOST = 64 * 2**20  # Bytes.
 
 
 class Origin(Protocol):
@@ -240,10 +241,9 @@ class Model:
                 f"Prompt {stops.argmax()} needs {stops.max()} tokens, "
                 f"but {self.name} has a context of {config.context}."
             )
-        ids, capacity = (
-            padded(rows, self.padded_length(int(counts.max()), len(rows))),
-            bucket(int(stops.max())),
-        )
+        ids = padded(rows, self.padded_length(int(counts.max()), len(rows)))
+        # From the padded length, so that the two sizes change together and compile once.
+        capacity = bucket(int(stops.max()) if past else ids.shape[1] + to_generate)
         offsets: Any = np.arange(ids.shape[1], dtype=np.int32)
         frame = Frame(offsets + starts[:, None], offsets < counts[:, None], self.mesh)
         extent, listed = (
@@ -322,9 +322,13 @@ def _kept_tokens(batch: _Batch, positions: Selection | None) -> list[np.ndarray]
 
 
 def _unpadded(name: str, value: Array, count: int, keys: int) -> Array:
-    if name == "attention":
-        return value[..., :count, :keys]
-    return jax.lax.slice_in_dim(value, 0, count, axis=1 if name in ("logits", "embeddings") else 2)
+    leading = (slice(None),) * (1 if name in ("logits", "embeddings") else 2)
+    index: Any = (..., slice(count), slice(keys)) if name == "attention" else (*leading, slice(count))
+    if is_traced(value) or len(value.devices()) > 1 or value.nbytes > _MOST_CUT_ON_HOST:
+        return value[index]
+    # A device would compile a slice for every new length.
+    cut = np.asarray(value)[index]
+    return value if cut.shape == value.shape else jax.device_put(cut, value.sharding)
 
 
 _unembed = jax.jit(Unembedding.__call__)

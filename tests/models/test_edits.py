@@ -106,6 +106,16 @@ def test_new_layers_positions_and_doses_do_not_recompile(model):
     assert relative_error(second.logits, first.logits) > 0.01
 
 
+def test_a_new_length_in_the_same_bucket_does_not_recompile(model):
+    def session(length):
+        model.generate(random_ids(length), max_tokens=2, stop=())
+        return model.run(random_ids(length), residuals=True).residuals.shape[2]
+
+    session(9)
+    with jax.no_tracing():
+        assert [session(length) for length in (10, 15, 16)] == [10, 15, 16]
+
+
 def test_gradients_flow_to_an_edits_vector(model):
     def logit(vector):
         return model.run(IDS, edits=edits.shift(vector, layers=[1]), positions=-1).logits[0, 0, 7]

@@ -64,7 +64,7 @@ def programs(planned, reference_data):
         "forward": jax.jit(forward, static_argnums=(4, 5)).lower(
             decoder, ints(1, seq), the_pass, None, seq, True
         ),
-        "decode": jax.jit(decode).lower(decoder, progress, ints(), sampler, ()),
+        "decode": jax.jit(decode, static_argnums=5).lower(decoder, progress, ints(), sampler, (), True),
         "advance": sweep.advance.lower(stack, ints(), hidden, frame),
         "retreat": sweep.retreat.lower(stack, ints(), trace, gradients, live, chunks, mesh),
     }
@@ -121,6 +121,6 @@ def test_the_fit_moves_neither_experts_nor_gradients(programs):
     ]
     for kind, shape in _collectives(programs["retreat"]):
         assert sorted(shape[-2:]) not in expert_matrices
-        summed_jacobians = kind == "all-reduce" and shape[-2:] == (EMBED, EMBED) and len(shape) == 3
+        summed_jacobians = kind == "all-reduce" and len(shape) == 3 and shape.count(EMBED) == 2
         # Anything else is at most attention's output matrix. One chunk of the gradients is 7 times that.
         assert summed_jacobians or math.prod(shape) <= EMBED * 64 * 128
