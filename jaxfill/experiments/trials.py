@@ -167,6 +167,5 @@ def _stacked(model: Model, trials: Sequence[Trial]) -> Edit:
     positions = [each if isinstance(each, slice) else np.atleast_1d(each) for each in positions]
     acts = (strength != 0) & (target.any((2, 3)) | read.any((2, 3)))
     first = min(np.flatnonzero(acts.any(1)), default=depth - 1)
-    return Edit(
-        range(first, depth), positions, *(part[first:] for part in (strength, target, read, write)), lengths
-    )
+    strength, target, read, write = (part[first:] for part in (strength, target, read, write))
+    return Edit(range(first, depth), positions, strength, target, read, write, lengths)

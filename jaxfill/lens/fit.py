@@ -103,10 +103,12 @@ def fit(
             unsaved = False
             return mean.lens()
 
-        # Within a wave the mean is not whole, so SIGTERM waits for the wave's end if it would lose earlier ones.
-        waves = _fit_in_waves(
-            model, mean, rows, sources, target, estimator, progress, lambda: unsaved or stopping.check()
-        )
+        def stop_if_asked() -> None:
+            """Within a wave the mean is not whole, so SIGTERM waits for its end if earlier waves would be lost."""
+            if not unsaved:
+                stopping.check()
+
+        waves = _fit_in_waves(model, mean, rows, sources, target, estimator, progress, stop_if_asked)
         with stopping.deferred(), contextlib.closing(waves):
             while mean.provenance.prompts != len(rows) and not has_converged(mean.provenance):
                 next(waves)

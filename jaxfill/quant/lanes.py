@@ -39,7 +39,7 @@ def for_matvec(rows: jax.Array, group_size: int) -> jax.Array:
     offset in. The terms make up for the first, and one more term takes off the second.
     """
     spans = rows.reshape(len(rows), -1, math.gcd(group_size, _LONGEST_SPAN))
-    shrunk = spans * np.resize(np.float32(0.5) ** np.float32(_PLACES), spans.shape[-1])
+    shrunk = spans * np.resize(np.float32(0.5) ** np.array(_PLACES, np.float32), spans.shape[-1])
     return jnp.concatenate([shrunk, -NIBBLE_OFFSET * spans.sum(-1, keepdims=True)], -1).mT
 
 
