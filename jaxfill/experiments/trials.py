@@ -22,7 +22,8 @@ from jaxfill.progress import progress_bar
 
 Result = TypeVar("Result")
 
-_ROW_MULTIPLE = 16  # Matrix units work on this many rows at a time, used or not.
+_DECODING_ROWS = 64  # With fewer, a step mostly waits for the weights.
+_ROW_MULTIPLE = 8  # Matrix units work on this many rows at a time, used or not.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +111,7 @@ def final_residuals(
 
 def _batch_rows(model: Model, trials: int, width: int) -> int:
     """All batches have as many rows, so that they share compiled programs."""
-    most = max(tokens_per_batch(model, width) // width, 1)
+    most = max(tokens_per_batch(model, width, _DECODING_ROWS) // width, 1)
     # A streamed model loads every layer again for each batch, so it must have as few as can be.
     multiple = 1 if model.streamed or not _ROW_MULTIPLE <= most < trials else _ROW_MULTIPLE
     count = -(-trials // (most - most % multiple))

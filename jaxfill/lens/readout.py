@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxfill.errors import JaxfillError
@@ -24,6 +25,7 @@ from jaxfill.models.selection import bucket
 _LOGITS_PER_CALL = {"cpu": 2**25}
 _ACCELERATOR_LOGITS_PER_CALL = 2**28
 _MOST_COMPARED = 16
+_BLOCK = 128  # Tokens.
 _FLAT_IF_TIED = 1024  # Tokens. Looking at these alone saves two passes over the vocabulary.
 
 
@@ -87,13 +89,21 @@ def score(
     lists = [np.broadcast_to(ids, (*lead, ids.shape[-1])) for ids in lists]
 
     platform = model.mesh.devices.flat[0].platform
+    alone = platform == "cpu" and model.mesh.size == 1
     limit = max(_LOGITS_PER_CALL.get(platform, _ACCELERATOR_LOGITS_PER_CALL) // model.config.vocab, 8)
     calls = -(-len(flat) // limit)
     size, chunks = bucket(-(-len(flat) // calls), per_doubling=4), []
+    # One CPU reuses the logits' memory, since fresh pages are slow, and sorts them to rank many tokens.
+    logits = _blank(size, model.config.vocab, model.mesh) if alone else None
+    by_sorting = alone and lists[0].shape[-1] > _MOST_COMPARED
     for start in range(0, len(flat), size):
         rows = np.minimum(np.arange(start, start + size), len(flat) - 1)
-        ids = [_widened(ids[np.unravel_index(rows, lead)]) for ids in lists]
-        chunks.append(_score(model.decoder.unembedding, flat[rows], *ids, top_k=top_k))
+        own, others = (_widened(ids[np.unravel_index(rows, lead)]) for ids in lists)
+        compared = own[:, :0] if by_sorting else own
+        logits, chunk = _score(model.decoder.unembedding, flat[rows], compared, others, logits, top_k=top_k)
+        chunks.append(
+            (*chunk[:3], _ranks_by_sorting(np.asarray(logits), own), chunk[4]) if by_sorting else chunk
+        )
     finite, *parts = (np.concatenate(part)[: len(flat)] for part in zip(*to_host(chunks), strict=True))
     if not finite.all():
         raise JaxfillError(
@@ -108,36 +118,51 @@ def _widened(ids: np.ndarray) -> np.ndarray:
     return padded(list(ids), count if count <= 4 else bucket(count))
 
 
-@functools.partial(jax.jit, static_argnames="top_k")
+def _blank(rows: int, vocab: int, mesh: Mesh) -> Array:
+    return jnp.zeros((rows, vocab), jnp.float32, device=NamedSharding(mesh, PartitionSpec()))
+
+
+def _ranks_by_sorting(logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    rows = zip(logits, ids, strict=True)
+    return np.array([len(row) - np.sort(row).searchsorted(row[own], "right") for row, own in rows], np.int32)
+
+
+@functools.partial(jax.jit, static_argnames="top_k", donate_argnames="scratch", keep_unused=True)
 def _score(
-    unembedding: Unembedding, vectors: Array, tokens: Array, screened: Array, top_k: int
-) -> tuple[Array, ...]:
+    unembedding: Unembedding,
+    vectors: Array,
+    tokens: Array,
+    screened: Array,
+    scratch: Array | None,
+    top_k: int,
+) -> tuple[Array | None, tuple[Array, ...]]:
+    """With `scratch`, it also returns the logits, in that memory."""
     logits = unembedding(vectors)
-    top_logits, top_tokens = jax.lax.top_k(logits, top_k)
+    top_logits, top_tokens = _top(logits, top_k)
 
     def count_above(pool: Array, ids: Array) -> Array:
+        def count(row: tuple[Array, Array]) -> Array:
+            return (row[0] > row[1][:, None]).sum(-1, dtype=jnp.int32)
+
         rows = pool, jnp.take_along_axis(logits, ids, axis=1)
         # On a CPU, XLA stores all the comparisons before it adds them up, so it gets a row at a time.
-        by_row = _count_by_search if pool is logits and ids.shape[1] > _MOST_COMPARED else _count
         return jax.lax.platform_dependent(
-            rows, cpu=functools.partial(jax.lax.map, by_row), default=jax.vmap(_count)
+            rows, cpu=functools.partial(jax.lax.map, count), default=jax.vmap(count)
         )
 
     # Not `top_logits[:, 0]`: slicing that makes XLA sort the whole vocabulary, which is 20 times slower.
     varied = top_logits.max(-1) > logits[:, :_FLAT_IF_TIED].min(-1)
     finite = jnp.isfinite(logits.sum(-1)) & varied
-    return finite, top_tokens, top_logits, count_above(logits, tokens), count_above(top_logits, screened)
+    found = finite, top_tokens, top_logits, count_above(logits, tokens), count_above(top_logits, screened)
+    return None if scratch is None else logits, found
 
 
-def _count(row: tuple[Array, Array]) -> Array:
-    """How many of a pool of logits are above each of some others."""
-    pool, own = row
-    return (pool > own[:, None]).sum(-1, dtype=jnp.int32)
-
-
-def _count_by_search(row: tuple[Array, Array]) -> Array:
-    """The same, in time that grows with the logarithm of their number."""
-    pool, own = row
-    ordered = jnp.sort(own)
-    exceeding = jnp.bincount(jnp.searchsorted(ordered, pool, method="scan_unrolled"), length=len(own) + 1)
-    return (len(pool) - exceeding.cumsum())[jnp.searchsorted(ordered, own)].astype(jnp.int32)
+def _top(logits: Array, k: int) -> tuple[Array, Array]:
+    """`lax.top_k`, ties and all, within the `k` blocks that have the highest maxima. Maxima are far quicker."""
+    rows, vocab = logits.shape
+    if vocab % _BLOCK or 4 * k * _BLOCK > vocab:
+        return tuple(jax.lax.top_k(logits, k))  # type: ignore[return-value]
+    blocks = logits.reshape(rows, -1, _BLOCK)
+    best = jnp.sort(jax.lax.top_k(blocks.max(-1), k)[1])
+    values, places = jax.lax.top_k(jnp.take_along_axis(blocks, best[..., None], 1).reshape(rows, -1), k)
+    return values, jnp.take_along_axis(best, places // _BLOCK, 1) * _BLOCK + places % _BLOCK

@@ -17,8 +17,8 @@ _ACCELERATOR_TOKENS = 32768
 _USUAL_GROUPS = 8  # Of prompts with one padded length.
 
 
-def tokens_per_batch(model: Model, length: int) -> int:
-    """A streamed model takes as many as fit, since every batch loads every layer."""
+def tokens_per_batch(model: Model, length: int, rows: int = 1) -> int:
+    """Enough for `rows` prompts, if they fit. A streamed model takes all that fit, since a batch loads every layer."""
     config, moe = model.config, model.config.moe
     widest = max(config.mlp.width, moe.router.top_k * (moe.width + config.embed) if moe else 0)
     floats_per_token = (
@@ -26,7 +26,8 @@ def tokens_per_batch(model: Model, length: int) -> int:
     )
     fitting = free_memory_each(model.mesh) // 8 // (4 * floats_per_token) * model.mesh.shape["data"]
     platform = model.mesh.devices.flat[0].platform
-    return fitting if model.streamed else min(fitting, _RESIDENT_TOKENS.get(platform, _ACCELERATOR_TOKENS))
+    enough = max(_RESIDENT_TOKENS.get(platform, _ACCELERATOR_TOKENS), rows * length)
+    return fitting if model.streamed else min(fitting, enough)
 
 
 def batches(model: Model, lengths: Sequence[int]) -> Iterator[np.ndarray]:

@@ -13,6 +13,8 @@ from jaxfill.models.block import Block
 from jaxfill.models.config import ModelConfig
 from jaxfill.models.layers import Embedding, Unembedding
 
+_ALIGNMENT = 64
+
 
 @dataclass(frozen=True)
 class Deferred:
@@ -26,12 +28,28 @@ class Deferred:
         return self.read((*index, *[slice(None)] * (len(self.shape) - len(index))))
 
     def astype(self, dtype: Any) -> "Deferred":
-        return Deferred(self.shape, np.dtype(dtype), lambda index: np.asarray(self.read(index), dtype))
+        if self.dtype == dtype:
+            return self
+        return Deferred(self.shape, np.dtype(dtype), lambda index: _aligned_copy(self.read(index), dtype))
 
 
 def copied(source: Any) -> Deferred:
-    """`source.copy()`, deferred. A CPU device may keep the memory that it is given, which must not be a file's."""
-    return Deferred(source.shape, source.dtype, lambda index: np.require(source[index], requirements="O"))
+    """Copies what is read-only, as a file's pages are. A CPU device may keep the very memory that it is given."""
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        part = np.asarray(source[index])
+        return part if part.flags.writeable else _aligned_copy(part, part.dtype)
+
+    return Deferred(source.shape, source.dtype, read)
+
+
+def _aligned_copy(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """Aligned so that a CPU device need not copy it again."""
+    size = array.size * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    copy = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(array.shape)
+    np.copyto(copy, array, casting="unsafe")
+    return copy
 
 
 def stacked(parts: Sequence[Any]) -> Deferred:

@@ -15,7 +15,7 @@ from jaxfill import quant
 from jaxfill.errors import JaxfillError
 from jaxfill.models.block import Block
 from jaxfill.models.decoder import Decoder, Layers, ResidentLayers
-from jaxfill.models.host import HostModel, copied, stacked
+from jaxfill.models.host import Deferred, HostModel, copied, stacked
 from jaxfill.models.host_memory import keep_freed_pages
 from jaxfill.models.layers import Embedding, Linear, Unembedding
 from jaxfill.models.mesh import MeshShape, dividing_axes, on_cpu
@@ -114,7 +114,8 @@ class Placement:
         )
 
     def put(self, tree: Any) -> Any:
-        return self._read(prepare(jax.tree.map(copied, tree), self.dtype))
+        deferred = jax.tree.map(lambda leaf: Deferred(leaf.shape, leaf.dtype, leaf.__getitem__), tree)
+        return self._read(jax.tree.map(copied, prepare(deferred, self.dtype)))
 
     def put_layer(self, part: Any) -> Any:
         """A block, or its experts, as a stack of one. Converting weight by weight never holds it twice."""
@@ -136,7 +137,7 @@ class Placement:
         keep_freed_pages()
         stacks = []
         for block in host.blocks:
-            stacks.append(self.put_layer(jax.tree.map(copied, block)))
+            stacks.append(self._read(jax.tree.map(copied, prepare(_as_stack(block), self.dtype))))
             done()
         return StepwiseLayers(tuple(stacks))
 

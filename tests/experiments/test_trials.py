@@ -74,8 +74,8 @@ def test_a_control_has_the_edits_norm_at_each_layer_and_position(model, mixed):
     assert np.abs(cosines - np.eye(6)).max() < 0.6
 
 
-@pytest.mark.parametrize(("room", "count", "rows"), [(42, 40, 40), (42, 100, 32), (70, 90, 48), (6, 13, 5)])
-def test_batches_are_whole_multiples_of_sixteen_unless_one_will_do(model, monkeypatch, room, count, rows):
+@pytest.mark.parametrize(("room", "count", "rows"), [(42, 41, 41), (42, 100, 40), (70, 90, 48), (6, 13, 5)])
+def test_batches_are_whole_multiples_of_eight_unless_one_will_do(model, monkeypatch, room, count, rows):
     monkeypatch.setattr(trials, "tokens_per_batch", lambda *_: room * 8)
     sizes = run_trials(model, [Trial([1])] * count, lambda batch: [len(batch.indices)] * len(batch.indices))
     assert sizes == [rows] * count

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -10,7 +11,7 @@ from jaxfill import JaxfillError, edits
 from jaxfill.lens.directions import direction, workspace_band
 from jaxfill.lens.intervention import compare
 from jaxfill.lens.reading import status
-from jaxfill.lens.readout import _score, score, score_layers
+from jaxfill.lens.readout import _score, _top, score, score_layers
 from tests.tiny import VOCAB, random_ids, relative_error
 
 PROMPT = "The river froze early that year"
@@ -161,6 +162,14 @@ def test_a_comparison_equals_three_separate_generations(model, lens, kind):
 def test_the_readout_never_sorts_the_vocabulary(model):
     ids = np.zeros((8, 4), np.int32)
     program = _score.lower(
-        model.decoder.unembedding, np.ones((8, 32), np.float32), ids, ids, top_k=10
+        model.decoder.unembedding, np.ones((8, 32), np.float32), ids, ids, None, top_k=10
     ).compile()
     assert " sort(" not in program.as_text()
+
+
+def test_the_top_of_a_large_vocabulary_is_found_by_blocks_with_ties_in_order():
+    logits = np.random.default_rng(0).integers(0, 1500, (20, 8192)).astype(np.float32)
+    logits[0, 130:140] = 2000  # All in one block.
+    values, tokens = jax.jit(_top, static_argnums=1)(logits, 10)
+    np.testing.assert_array_equal(tokens, np.argsort(-logits, kind="stable")[:, :10])
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :10])
