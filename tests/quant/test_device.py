@@ -75,7 +75,8 @@ def test_the_comparison_sees_a_faulty_path(fault, monkeypatch):
     # A new function, or jit would reuse the trace of the previous fault.
     monkeypatch.setattr(device, "_compare_paths", functools.partial(device._compare_paths))
     error = device.kernel_error(jax.devices()[0])
-    assert error == 0 if fault == 1 else error > 0.04
+    # On a CPU the two layouts sum in different orders, which can move a result by one step of bfloat16.
+    assert error <= 2**-7 if fault == 1 else error > 0.04
 
 
 def test_importing_the_package_leaves_pallas_out():
