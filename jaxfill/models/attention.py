@@ -159,7 +159,10 @@ class LatentAttention(Attention):
         up = quant.dequantize(self.latent_up.weight, dtype).reshape(self.config.heads, -1, latents.shape[-1])
         to_keys, to_values = jnp.split(up, [self.plain_dim], axis=1)
         plain, rotated = jnp.split(queries, [self.plain_dim], -1)
-        absorbed = jnp.concatenate([einsum("bshd,hdr->bshr", plain, to_keys).astype(dtype), rotated], -1)
+        # In the model's dtype: with a float32 result, jax 0.10 cannot run this product of bfloat16 on a CPU.
+        absorbed = jnp.concatenate(
+            [jnp.einsum("bshd,hdr->bshr", plain, to_keys, precision="highest"), rotated], -1
+        )
         keys = jnp.concatenate([latents, entries["rope_keys"][:, :, None]], -1)
         mixed, pattern = self.mix(absorbed, keys, latents, positions)
         return einsum("bshr,hdr->bshd", mixed, to_values).astype(dtype), pattern

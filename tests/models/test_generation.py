@@ -83,3 +83,10 @@ def test_non_finite_logits_are_an_error_and_never_a_token(model):
 def test_bad_settings_are_refused(model, options, message):
     with pytest.raises(JaxfillError, match=message):
         model.generate(PROMPTS, **options)
+
+
+def test_a_batch_decodes_in_bfloat16_under_latent_attention(tiny_model):
+    rounded = tiny_model("deepseek_v3", dtype="bfloat16").generate(PROMPTS * 2, max_tokens=1, stop=())
+    texts = [np.append(prompt, new) for prompt, new in zip(PROMPTS * 2, rounded.tokens, strict=True)]
+    exact = tiny_model("deepseek_v3").run(texts).cache.last_residual
+    assert relative_error(rounded.cache.last_residual.astype(np.float32), exact) < 0.1
