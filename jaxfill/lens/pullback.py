@@ -25,7 +25,7 @@ from jaxfill import quant
 from jaxfill.lens.attention_pullback import attention_pullback
 from jaxfill.models.block import Block, Hidden
 from jaxfill.models.layers import Frame, Linear, Norm, einsum
-from jaxfill.models.mesh import MODEL_AXES, constrain
+from jaxfill.models.mesh import MODEL_AXES, constrain, on_cpu
 from jaxfill.models.mlp import Mlp, activate
 from jaxfill.models.moe import Moe, Shard
 
@@ -63,7 +63,7 @@ def _add_by_chunk(
     """Adds `branch(chunk, start)` to each chunk along `axis`, in place."""
     dtype = gradients.dtype
     # A CPU would widen all of a bfloat16 array for every chunk, so there the loop carries its bits.
-    carried = jnp.uint16 if _on_cpu(mesh) and dtype == jnp.bfloat16 else dtype
+    carried = jnp.uint16 if on_cpu(mesh) and dtype == jnp.bfloat16 else dtype
 
     def step(index: Array, total: Gradients) -> Gradients:
         start = index * size
@@ -83,11 +83,7 @@ def sum_positions(gradients: Gradients, mesh: Mesh) -> Float[Array, "chunk row b
 
 def _row_major(chunk: Array, mesh: Mesh) -> Array:
     """Or XLA on a GPU keeps a second, transposed copy of all the gradients to suit the work on one chunk."""
-    return chunk if _on_cpu(mesh) else with_layout_constraint(chunk, Layout(tuple(range(chunk.ndim))))
-
-
-def _on_cpu(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform == "cpu"
+    return chunk if on_cpu(mesh) else with_layout_constraint(chunk, Layout(tuple(range(chunk.ndim))))
 
 
 def split_rows(gradients: Gradients, mesh: Mesh) -> Gradients:

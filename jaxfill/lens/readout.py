@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxfill.errors import JaxfillError
 from jaxfill.lens.lens import Lens
 from jaxfill.models.layers import Unembedding
-from jaxfill.models.mesh import to_host
+from jaxfill.models.mesh import on_cpu, to_host
 from jaxfill.models.model import Model
 from jaxfill.models.prompts import padded
 from jaxfill.models.selection import bucket
@@ -89,7 +89,7 @@ def score(
     lists = [np.broadcast_to(ids, (*lead, ids.shape[-1])) for ids in lists]
 
     platform = model.mesh.devices.flat[0].platform
-    alone = platform == "cpu" and model.mesh.size == 1
+    alone = on_cpu(model.mesh) and model.mesh.size == 1
     limit = max(_LOGITS_PER_CALL.get(platform, _ACCELERATOR_LOGITS_PER_CALL) // model.config.vocab, 8)
     calls = -(-len(flat) // limit)
     size, chunks = bucket(-(-len(flat) // calls), per_doubling=4), []

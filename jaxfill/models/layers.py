@@ -16,7 +16,7 @@ from jaxfill import quant
 from jaxfill.models.config import NormConfig
 from jaxfill.models.mesh import take_rows
 
-FEW_ROWS = 128
+_FEW_ROWS = 128
 
 
 def einsum(subscripts: str, *operands: Array) -> Array:
@@ -42,7 +42,7 @@ class Linear(struct.PyTreeNode):
     split: Literal["out", "in"] | None = struct.field(pytree_node=False, default=None)  # The axis to shard.
 
     def __call__(self, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
-        few = x.shape[1:-1] in ((), (1,)) and x.ndim > 1 and len(x) <= FEW_ROWS
+        few = x.shape[1:-1] in ((), (1,)) and x.ndim > 1 and len(x) <= _FEW_ROWS
         if (
             few
             and jax.default_backend() == "cpu"
